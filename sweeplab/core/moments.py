@@ -112,5 +112,5 @@ def whitened_moments(
     """
     keep = None if mask is None else mask.reshape(-1, 1).to(orders.device, torch.bool)
     with torch.autocast(orders.device.type, enabled=False):
-        moments, dimension = _WhitenedMoments.apply(orders, keep, whitening, *sites)
+        moments, dimension = _WhitenedMoments.apply(orders, keep, whitening, *sites)  # type: ignore[no-untyped-call]
     return moments, dimension

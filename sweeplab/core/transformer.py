@@ -31,8 +31,9 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attention(self.attention_norm(x))
-        x = x + self.down(self.activation(self.up(self.ffn_norm(x))))
-        return x  # noqa: RET504 - the two residual lines read as a pair
+        update: Tensor = self.down(self.activation(self.up(self.ffn_norm(x))))
+        return x + update
+        return x
 
 
 class Transformer(nn.Module):

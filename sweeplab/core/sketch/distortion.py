@@ -54,7 +54,7 @@ def _climb(landscape: _Landscape, points: Tensor, signs: Tensor, lengths: Tensor
     for length in lengths.tolist():
         error, uphill = landscape(points)
         higher = signs * error > heights
-        heights, peaks = torch.where(higher, signs * error, heights), torch.where(higher[:, None], points, peaks)
+        heights, peaks = (torch.where(higher, signs * error, heights), torch.where(higher[:, None], points, peaks))
         velocity = velocity.lerp(signs[:, None] * uphill, 1 - MOMENTUM)
         points = normalize(points + length * velocity)
     return heights, peaks

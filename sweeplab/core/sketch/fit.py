@@ -56,12 +56,7 @@ _METHODS = {"greedy": _fit_greedy, "leverage": _fit_leverage}
 
 
 def fit_sketch(
-    basis: ArrayLike | Tensor,
-    p: float,
-    n: int,
-    method: Literal["greedy", "leverage"] = "greedy",
-    *,
-    seed: int = 0,
+    basis: ArrayLike | Tensor, p: float, n: int, method: Literal["greedy", "leverage"] = "greedy", *, seed: int = 0
 ) -> Sketch:
     """Choose at most n of the M rows of `basis` (M, d), and weights, to keep Lp norms on its span.
 

@@ -1,0 +1,3 @@
+from sweeplab.cli.main import main
+
+main()

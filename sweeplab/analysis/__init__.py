@@ -1,0 +1,1 @@
+"""Statistics as pure functions on polars frames, and apart from them the plots and the report."""

@@ -1,0 +1,1 @@
+"""The `sweeplab` command: it parses, calls and prints."""

@@ -1,0 +1,68 @@
+"""How status, results and findings look in a terminal."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from sweeplab.analysis.study import Study
+    from sweeplab.sweep.folder import Folder
+    from sweeplab.sweep.status import Status
+
+MOST_CAUSES = 10
+MOST_LINES = 40
+
+
+def status(found: "Status", folder: "Folder") -> None:
+    from sweeplab.sweep.status import STATES
+
+    columns, width = ("total", *STATES), max(map(len, ["stage", *found.stages]))
+    print("stage".ljust(width), *(f"{column:>8}" for column in columns))
+    for name, counts in found.stages.items():
+        print(name.ljust(width), *(f"{counts[column]:>8}" for column in columns))
+    for cause in found.failures[:MOST_CAUSES]:
+        print(f"{cause.trials:,} failed in {cause.stage}, such as {cause.example}: {cause.error[:300]}")
+    if len(found.failures) > MOST_CAUSES:
+        print(f"There are {len(found.failures) - MOST_CAUSES:,} more causes: --json lists them all.")
+    for note in found.notes:
+        print(note)
+    if found.finished:
+        print(f"Every trial is done. Next: sweeplab results {folder.argument}")
+    elif found.failed or found.blocked or found.todo:
+        print(f"To see what happened: sweeplab logs {folder.argument}")
+        print(f"To run what is left:  sweeplab resume {folder.argument}")
+
+
+def table(frame: "pl.DataFrame") -> None:
+    import polars as pl
+
+    with pl.Config(tbl_rows=MOST_LINES, tbl_cols=-1, tbl_width_chars=-1, fmt_str_lengths=60) as config:
+        config.set_tbl_formatting("NOTHING").set_tbl_hide_column_data_types().set_tbl_hide_dataframe_shape()
+        print(frame)
+    if frame.height > MOST_LINES:
+        print(f"{MOST_LINES} of {frame.height:,} rows are shown: --out writes them all.")
+
+
+def results(stage: str, rows: "pl.DataFrame", params: "pl.DataFrame", varied: list[str]) -> None:
+    """A stage's rows, without the bookkeeping, the empty columns and the parameters that are always the same."""
+    fixed = {c.name for c in params.iter_columns() if c.n_unique() == 1 and not c.is_null().all()}
+    shown = [
+        column.name
+        for column in rows.iter_columns()
+        if column.name in ("trial_id", "trial_in_grid", *varied)
+        or not (column.name in fixed or column.name.startswith("trial_") or column.is_null().all())
+    ]
+    print(f"{stage}: {rows.height:,} rows")
+    if rows.height:
+        table(rows[shown])
+
+
+def findings(study: "Study") -> None:
+    from sweeplab.analysis.findings import sections
+    from sweeplab.analysis.report import NOTHING
+
+    for caveat in study.caveats if study.tables else [*study.caveats, NOTHING]:
+        print(caveat, end="\n\n")
+    for section in sections(study.tables):
+        more = [f"and {len(section.lines) - MOST_LINES:,} more in the report"] * (len(section.lines) > MOST_LINES)
+        print(section.title, *section.lines[:MOST_LINES], *more, *section.notes, sep="\n  ", end="\n\n")

@@ -1,0 +1,1 @@
+"""The worker, the launching of ranks, and the backends that place workers."""

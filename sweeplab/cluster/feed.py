@@ -1,0 +1,68 @@
+"""The attempts that one worker makes: which trials it claims, and what each one starts from."""
+
+import itertools
+import secrets
+import time
+from collections.abc import Iterator
+
+from sweeplab.sweep.checkpoints import Checkpoint, sealed
+from sweeplab.sweep.claims import Claim, Claims
+from sweeplab.sweep.context import Attempt
+from sweeplab.sweep.folder import Folder, listed
+from sweeplab.sweep.ledger import Ledger
+from sweeplab.sweep.submission import Submission, Work
+
+CLAIM_SECONDS = 2  # The work in a claim. Less would make more files; more would balance workers worse.
+ROWS_AT_ONCE = 4096
+
+
+def _claims(claims: Claims, worker: int, work: Work) -> Iterator[Claim]:
+    """This worker's claims from before a requeue, then new ones sized by how fast the last one went."""
+    yield from [claim for claim in claims.read() if claim.worker == worker]
+    size = work.count if work.workers == 1 else 1
+    while claim := claims.take(worker, size, work.count):
+        started = time.monotonic()
+        yield claim
+        at_this_pace = int(size * CLAIM_SECONDS / (time.monotonic() - started))
+        fair_share = (work.count - claims.end) // (2 * work.workers)
+        size = max(1, min(at_this_pace, 4 * size, fair_share))
+
+
+def _checkpoint(folder: Folder, trial: str, world_size: int) -> Checkpoint | None:
+    for checkpoint in sealed(folder, trial):
+        if checkpoint.world_size != world_size:
+            print(f"trial {trial}: passing over a checkpoint of {checkpoint.world_size} ranks, not {world_size}")
+        elif damaged := checkpoint.damaged_file(folder):
+            print(f"trial {trial}: passing over a checkpoint, because {damaged} is damaged")
+        else:
+            return checkpoint
+    return None
+
+
+def attempts(ledger: Ledger, submission: Submission, name: str, worker: int) -> Iterator[Attempt]:
+    folder, stage, work = ledger.folder, submission.stages[name], submission.work[name]
+    trials = folder.trials(work.trials, ["trial_id", "trial_parent", "trial_params"])
+    parent_params = {}
+    if stage.after:
+        parents = folder.trials(submission.stages[stage.after].trials, ["trial_id", "trial_params"])
+        parent_params = dict(zip(parents["trial_id"].to_pylist(), parents["trial_params"].to_pylist(), strict=True))
+    with_checkpoints = set(listed(folder.checkpoints))
+    prefix, serials = f"s{submission.number}-{secrets.token_hex(4)}", itertools.count(1)
+
+    for claim in _claims(Claims(folder, submission.number, name), worker, work):
+        for batch in trials[claim.start : claim.stop].to_batches(ROWS_AT_ONCE):
+            for trial, parent, params in zip(*batch.to_pydict().values(), strict=True):
+                failure = ledger.failures.get(trial)
+                if trial in ledger.done or (failure and failure.submission >= submission.number):
+                    continue
+                attempt = Attempt(trial, f"{prefix}-{next(serials)}", params)
+                if parent is not None:
+                    done = ledger.done.get(parent)
+                    # A later submission that redid the parent has taken over its children too.
+                    if done is None or done.submission > submission.number:
+                        continue
+                    artifacts = folder.artifacts(parent, done.attempt)
+                    attempt = attempt._replace(parent_params=parent_params[parent], parent_artifacts=artifacts)
+                if trial in with_checkpoints:
+                    attempt = attempt._replace(checkpoint=_checkpoint(folder, trial, stage.resources.world_size))
+                yield attempt

@@ -1,0 +1,156 @@
+"""The process in which a job's function runs, one for each rank."""
+
+import enum
+import faulthandler
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import traceback
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sweeplab.cluster.signals import restore_stop_signals
+from sweeplab.sweep import logs
+from sweeplab.sweep.context import Attempt, Context
+from sweeplab.sweep.folder import Folder
+from sweeplab.sweep.inputs import locate
+from sweeplab.sweep.job import Job, import_job
+from sweeplab.sweep.ledger import Outcome
+from sweeplab.sweep.rows import to_rows
+from sweeplab.sweep.submission import Stage
+
+
+class Event(enum.IntEnum):
+    """What a rank tells its worker."""
+
+    LISTENING = enum.auto()  # The job reads its stop flag, so it is worth waiting for.
+    AT_BARRIER = enum.auto()
+    ENDED = enum.auto()
+
+
+class Order(enum.IntEnum):
+    """What a worker tells a rank during an attempt."""
+
+    STOP = enum.auto()
+    LEAVE_BARRIER = enum.auto()
+
+
+class Report(NamedTuple):
+    attempt: str
+    rank: int
+    event: Event
+    outcome: Outcome | None = None  # With ENDED. None if the job stopped when it was asked to.
+
+
+@dataclass(frozen=True)
+class RankSetup:
+    root: Path
+    stage: Stage
+    directory: Path  # Of the sweep file.
+    rank: int
+    log: Path
+    environment: dict[str, str]
+
+
+class _Rank:
+    def __init__(self, connection: Connection, setup: RankSetup) -> None:
+        self._connection, self._setup, self._folder = connection, setup, Folder(setup.root)
+        self._job: Job | None = None
+        self._attempt = ""
+        self._listening = self._stop = False
+
+    def _report(self, event: Event, outcome: Outcome | None = None) -> None:
+        self._connection.send(Report(self._attempt, self._setup.rank, event, outcome))
+
+    def stop_requested(self) -> bool:
+        if not self._listening:
+            self._listening = True
+            self._report(Event.LISTENING)
+        if self._connection.poll():
+            self._stop |= self._connection.recv() is Order.STOP
+        return self._stop
+
+    def barrier(self) -> None:
+        self._report(Event.AT_BARRIER)
+        while self._connection.recv() is Order.STOP:
+            self._stop = True
+
+    def _verified(self, written: Path) -> str:
+        path = locate(written, self._setup.directory)
+        self._setup.stage.inputs[str(written)].verify(path)
+        return str(path)
+
+    def _arguments(self, job: Job, attempt: Attempt) -> dict[str, Any]:
+        arguments = job.parameters.arguments(attempt.params)
+        if self._setup.stage.inputs:
+            return job.parameters.arguments(json.dumps(job.parameters.stored(arguments, self._verified)))
+        return arguments
+
+    def _call(self, attempt: Attempt) -> Outcome | None:
+        setup = self._setup
+        if attempt.rendezvous:
+            os.environ.update(MASTER_ADDR=attempt.rendezvous[0], MASTER_PORT=str(attempt.rendezvous[1]))
+        os.chdir(setup.directory if setup.directory.is_dir() else setup.root)
+        job = self._job = self._job or import_job(setup.stage.job)
+        arguments = self._arguments(job, attempt)
+        context = Context(self._folder, attempt, setup.rank, setup.stage.resources.world_size, self)
+        if job.parameters.takes_context:
+            arguments["context"] = context
+        returned = job.function(**arguments)
+        return context.conclude(to_rows(returned if setup.rank == 0 else None))
+
+    def run(self, attempt: Attempt) -> None:
+        self._attempt, self._listening = attempt.name, False
+        os.write(1, logs.header(attempt.trial, attempt.name, self._setup.rank))
+        try:
+            outcome = self._call(attempt)
+        except BaseException as error:  # sys.exit too: a trial that exits has no result.
+            frames = error.__traceback__
+            while frames and frames.tb_frame.f_globals is globals():
+                frames = frames.tb_next
+            text = "".join(traceback.format_exception(type(error), error, frames))
+            print(text, end="", file=sys.stderr)
+            outcome = Outcome(attempt.trial, attempt.name, error=text)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        self._report(Event.ENDED, outcome)
+
+
+def _die_with_worker() -> None:
+    worker = multiprocessing.parent_process()
+    assert worker is not None
+    worker.join()
+    os.killpg(0, signal.SIGKILL)
+
+
+def serve(connection: Connection, setup: RankSetup) -> None:
+    """Run the attempts that the worker sends, until it hangs up."""
+    os.setpgid(0, 0)  # So that whatever the job starts can be ended with it.
+    threading.Thread(target=_die_with_worker, daemon=True).start()
+    with setup.log.open("ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
+    faulthandler.enable()
+
+    # From here on, things are as in a script that the user ran.
+    os.register_at_fork(after_in_child=restore_stop_signals)
+    multiprocessing.set_start_method(None, force=True)
+    os.environ.pop("PYTHONSAFEPATH", None)
+    os.environ.update(setup.environment)
+    sys.path.insert(0, os.environ["SWEEPLAB_USER_CODE"])
+    del sys.argv[1:]
+
+    rank = _Rank(connection, setup)
+    while True:
+        try:
+            message = connection.recv()
+        except (EOFError, ConnectionResetError):
+            return
+        if isinstance(message, Attempt):
+            rank.run(message)

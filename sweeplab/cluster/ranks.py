@@ -1,0 +1,132 @@
+"""The rank processes of one trial on this node, as their worker sees them."""
+
+import contextlib
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import signal
+import sys
+import types
+from collections.abc import Container
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Protocol, TypeAlias
+
+from sweeplab.cluster.rank import Event, Order, RankSetup, Report, serve
+from sweeplab.sweep.context import Attempt
+from sweeplab.sweep.ledger import Outcome
+from sweeplab.sweep.submission import Stage
+
+Waitable: TypeAlias = Connection | int
+
+EXIT_SECONDS = 5  # For a rank that has finished, to run its finalizers.
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS")
+_forks = multiprocessing.get_context("forkserver")
+
+
+class Ranks(Protocol):
+    """A trial's ranks on one node, this one or another."""
+
+    def start(self, attempt: Attempt) -> None: ...
+
+    def order(self, order: Order) -> None: ...
+
+    def end(self, at_once: bool) -> None:
+        """End the processes. The next attempt gets fresh ones."""
+
+    def waitables(self) -> list[Waitable]: ...
+
+    def reports(self, ready: Container[object]) -> list[Report]: ...
+
+
+def warm_up(stage: Stage, user_code: Path) -> None:
+    """Start the template that ranks are forked from, with all that libraries read when they are imported."""
+    threads = max(1, stage.resources.cpus_per_node // stage.resources.ranks_per_node)
+    os.environ.update(dict.fromkeys(_THREAD_LIMITS, str(threads)))
+    os.environ.update(
+        SWEEPLAB_PRELOAD=stage.preload or "",
+        SWEEPLAB_USER_CODE=str(user_code),
+        SWEEPLAB_GPUS=str(stage.resources.gpus),
+        PYTORCH_NVML_BASED_CUDA_CHECK="1",  # Asking for CUDA in the usual way would ruin it for every fork.
+    )
+    sys.modules["__main__"] = types.ModuleType("__main__")  # Or each rank would import it again.
+    _forks.set_forkserver_preload(["sweeplab.cluster.template"])
+    multiprocessing.forkserver.ensure_running()
+
+
+def _kill(process: BaseProcess) -> None:
+    assert process.pid is not None
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.kill()  # In case it had not yet made its process group.
+    process.join()
+
+
+def _cause_of_death(process: BaseProcess) -> str:
+    process.join(EXIT_SECONDS)
+    code = process.exitcode
+    if code is None or code >= 0:
+        return f"The process exited with status {code} before the job returned."
+    hint = " This usually means that it ran out of memory." if code == -signal.SIGKILL else ""
+    return f"The process was killed by {signal.Signals(-code).name} ({signal.strsignal(-code)}).{hint}"
+
+
+class LocalRanks:
+    def __init__(self, setups: list[RankSetup]) -> None:
+        self._setups = setups
+        self._live: dict[int, tuple[BaseProcess, Connection]] = {}
+        self._attempt: Attempt | None = None
+
+    def _fork(self, setup: RankSetup) -> tuple[BaseProcess, Connection]:
+        ours, theirs = _forks.Pipe()
+        with theirs:
+            process = _forks.Process(target=serve, args=(theirs, setup))
+            process.start()
+        return process, ours
+
+    def start(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        try:
+            for _, connection in self._live.values():
+                connection.send(attempt)
+        except OSError:  # It died between trials, which is not this trial's failure.
+            self.end(at_once=True)
+        if not self._live:
+            self._live = {setup.rank: self._fork(setup) for setup in self._setups}
+            self.order(attempt)
+
+    def order(self, order: Order | Attempt) -> None:
+        for _, connection in self._live.values():
+            with contextlib.suppress(OSError):  # A death shows in the reports.
+                connection.send(order)
+
+    def end(self, at_once: bool) -> None:
+        for _, connection in () if at_once else self._live.values():
+            connection.close()
+        for process, connection in self._live.values():
+            process.join(0 if at_once else EXIT_SECONDS)
+            _kill(process)
+            process.close()
+            connection.close()
+        self._live = {}
+
+    def waitables(self) -> list[Waitable]:
+        # The sentinel too, since a process that the job forked can keep the connection open.
+        return [each for process, connection in self._live.values() for each in (connection, process.sentinel)]
+
+    def reports(self, ready: Container[object]) -> list[Report]:
+        reports: list[Report] = []
+        for rank, (process, connection) in list(self._live.items()):
+            if connection in ready:
+                with contextlib.suppress(EOFError, OSError):
+                    reports.append(connection.recv())
+                    continue
+            elif process.sentinel not in ready:
+                continue
+            assert self._attempt is not None
+            crash = Outcome(self._attempt.trial, self._attempt.name, error=_cause_of_death(process))
+            reports.append(Report(self._attempt.name, rank, Event.ENDED, crash))
+            _kill(process)
+            del self._live[rank]
+        return reports
