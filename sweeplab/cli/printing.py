@@ -1,5 +1,6 @@
 """How status, results and findings look in a terminal."""
 
+import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -36,11 +37,12 @@ def status(found: "Status", folder: "Folder") -> None:
 def table(frame: "pl.DataFrame") -> None:
     import polars as pl
 
-    with pl.Config(tbl_rows=MOST_LINES, tbl_cols=-1, tbl_width_chars=-1, fmt_str_lengths=60) as config:
+    most = MOST_LINES if sys.stdout.isatty() else frame.height  # A pipe gets every row.
+    with pl.Config(tbl_rows=most, tbl_cols=-1, tbl_width_chars=-1, fmt_str_lengths=60) as config:
         config.set_tbl_formatting("NOTHING").set_tbl_hide_column_data_types().set_tbl_hide_dataframe_shape()
         print(frame)
-    if frame.height > MOST_LINES:
-        print(f"{MOST_LINES} of {frame.height:,} rows are shown: --out writes them all.")
+    if frame.height > most:
+        print(f"{most} of {frame.height:,} rows are shown: --out writes them all.")
 
 
 def results(stage: str, rows: "pl.DataFrame", params: "pl.DataFrame", varied: list[str]) -> None:

@@ -33,7 +33,6 @@ class Block(nn.Module):
         x = x + self.attention(self.attention_norm(x))
         update: Tensor = self.down(self.activation(self.up(self.ffn_norm(x))))
         return x + update
-        return x
 
 
 class Transformer(nn.Module):

@@ -59,6 +59,13 @@ class Regularizer(Group):
     def _none_is_unset(cls, preset: str | None) -> str | None:
         return None if preset == "none" else preset
 
+    @model_validator(mode="after")
+    def _some_order_is_left(self) -> Self:
+        lowest = min(self.orders or [4 if self.preset == "tail" else 2])
+        if self.preset and isinstance(self.cap, float) and self.cap < lowest:
+            raise ValueError(f"a cap of {self.cap:g} leaves none of the orders. Raise it to {lowest:g} or more")
+        return self
+
 
 class DeepSpeed(Group):
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 0

@@ -147,6 +147,8 @@ class Parameters:
             return self._adapter.validate_json(stored, strict=True)
         except ValidationError as error:
             location, problem = first_problem(error)
+            if isinstance(error.errors()[0]["input"], list) and error.errors()[0]["type"].endswith("_type"):
+                problem += " To try each value, put a list under `grid`."
             raise BadInput(f"{'.'.join(map(str, location))}: {problem}") from None
 
     def stored(self, arguments: dict[str, Any], path_as: Callable[[Path], Any] = str) -> dict[str, Any]:

@@ -1,0 +1,101 @@
+"""A user's project folder, driven through the installed command."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import sweeplab
+
+REPOSITORY = Path(__file__).parents[1]
+COMMAND = str(Path(sys.executable).with_name("sweeplab"))
+SITE = str(REPOSITORY / "slurm" / "local.toml")
+ON_SLURM = ("--on", "slurm", "--site", SITE)
+
+
+def unavailable(reason):
+    """Skip for lack of something that CI must have."""
+    (pytest.fail if os.environ.get("SWEEPLAB_TEST_NO_SKIPS") else pytest.skip)(reason)
+
+
+def eventually(condition, seconds=90):
+    """The first true value of `condition`. The limit only keeps a broken run from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.1)
+    return value
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def squeue(format="%j"):
+    return subprocess.check_output(["squeue", "--noheader", "--array", f"--format={format}"], text=True).split()
+
+
+class Project:
+    def __init__(self, root):
+        self.root, self.folder, self.file = root, root / "out", root / "study.toml"
+        self.started = []
+
+    def write(self, name, text):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def define(self, code, stages):
+        """Write jobs.py and study.toml. The name shows that a user's `jobs` does not clash with ours."""
+        self.write("jobs.py", code)
+        self.write("study.toml", stages)
+
+    def start(self, *arguments, env=None):
+        process = subprocess.Popen(
+            [COMMAND, *map(str, arguments)],
+            cwd=self.root,
+            env=os.environ | (env or {}),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        self.started.append(process)
+        return process
+
+    def run(self, *arguments, code=0, env=None):
+        process = self.start(*arguments, env=env)
+        output, _ = process.communicate(timeout=400)
+        assert process.returncode == code, output
+        return output
+
+    def submit(self, *options, **expected):
+        return self.run("submit", "study.toml", "--dir", "out", *options, **expected)
+
+    def start_submit(self, *options):
+        return self.start("submit", "study.toml", "--dir", "out", *options)
+
+    def counts(self, stage=None):
+        """The states that have trials, as the command reports them."""
+        status = json.loads(self.run("status", "out", "--json"))
+        counts = status["stages"][stage] if stage else status
+        states = {s: counts[s] for s in ("done", "failed", "running", "queued", "blocked", "todo") if counts[s]}
+        assert sum(states.values()) == counts["total"]
+        return states
+
+    def results(self, *arguments, **options):
+        return sweeplab.load(self.folder).results(*arguments, **options)
+
+    def lines(self, name):
+        """What jobs have appended to a file in the project."""
+        path = self.root / name
+        return path.read_text().splitlines() if path.exists() else []
