@@ -101,7 +101,7 @@ def _queue(folder: Folder, submission: Submission, name: str, after: list[str]) 
         stderr_to_stdout=True,
         setup=[*site.setup, f"export PYTHONSAFEPATH=1 PYTHONPATH={code}${{PYTHONPATH:+:$PYTHONPATH}}"],
         srun_args=["--kill-on-bad-exit=1", "--export=ALL", f"--cpus-per-task={stage.resources.cpus_per_node}"],
-        **dict.fromkeys(["nodes", "time", "wckey"]),  # submitit would send its own defaults.
+        **dict.fromkeys(["time", "wckey"]),  # submitit would send its own defaults.
     )
     with _environment(scheduler.environment(asked)), executor.batch():
         jobs = [executor.submit(run_worker, folder.root, submission.number, name, i) for i in range(work.workers)]
