@@ -23,5 +23,6 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python benchmarks/methods.py
 	$(BIN)/python benchmarks/sweeps.py

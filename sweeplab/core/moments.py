@@ -13,6 +13,8 @@ from torch.autograd.function import once_differentiable
 
 # A channel is dead when whitening leaves it less variance than this, where a live one has 1.
 DEAD_VARIANCE = 1e-3
+# Small sites are stacked to share the cost of each call, up to what stays in the processor's cache.
+CACHED_ELEMENTS = 2**17
 
 
 @dataclass(frozen=True)
@@ -44,35 +46,37 @@ class Whitening:
 
 
 class _WhitenedMoments(torch.autograd.Function):
-    """Keeps one activation-sized tensor for the backward pass, and makes one there."""
+    """Keeps one activation-sized tensor for the backward pass, and makes one there.
+
+    Sums over tokens are written as products with a row vector, which is the fastest form that they have.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, orders: Tensor, mask: Tensor | None, whitening: Whitening, *sites: Tensor
     ) -> tuple[Tensor, Tensor]:
-        width = sites[0].shape[-1]
-        centred = torch.stack([site.reshape(-1, width) for site in sites]).to(orders.dtype)  # S, B, d
-        if mask is None:
-            count = centred.new_full((), centred.shape[1])
-        else:
-            count = mask.sum().to(centred.dtype)
-            centred.masked_fill_(~mask, 0)  # Filled, not multiplied: padding may hold NaN.
-        count = whitening.total(count).clamp_min(1)
-        centred -= whitening.total(centred.sum(1, keepdim=True)) / count
+        stacked = torch.stack(sites) if len(sites) > 1 else sites[0][None]
+        h = stacked.flatten(1, -2).to(orders.dtype)  # S, B, d
+        if mask is not None:
+            h = h.masked_fill(~mask, 0)  # Filled, not multiplied: padding may hold NaN.
+        present = h.new_ones(1, h.shape[1]) if mask is None else mask.T.to(h.dtype)
+        count = whitening.total(present.sum()).clamp_min(1)
+        share = (present / count).expand(len(sites), 1, -1)  # S, 1, B
+        centred = h - whitening.total(share @ h)
         if mask is not None:
             centred *= mask
 
         squares = centred.square()
-        variance = whitening.total(squares.sum(1, keepdim=True)) / count  # S, 1, d
+        variance = whitening.total(share @ squares)  # S, 1, d
         precision = whitening.precision(variance)
         live = ~(variance * precision <= DEAD_VARIANCE)  # NaN counts as live, so that it shows.
-        precision = precision * live
         dimension = live.sum(2)  # S, 1
         # Powers are taken of r²/d, which is near 1, so that they cannot overflow.
-        scale = precision / dimension.clamp_min(1)[..., None]
+        scale = precision * live / dimension.clamp_min(1)[..., None]
         energy = scale @ squares.mT  # S, 1, B
-        reduced = energy.clamp_min(torch.finfo(energy.dtype).tiny).pow(orders[:, None] / 2 - 1)  # S, Q, B
-        moments = whitening.total((reduced * energy).sum(2)) / count
+        logarithm = energy.clamp_min(torch.finfo(energy.dtype).tiny).log_()
+        reduced = (logarithm * (orders[:, None] / 2 - 1)).exp_().mul_(share)  # S, Q, B
+        moments = whitening.total((reduced * energy).sum(2))
 
         ctx.save_for_backward(centred, variance, precision, scale, reduced, orders, count, mask)
         ctx.whitening, ctx.shape = whitening, sites[0].shape
@@ -88,17 +92,18 @@ class _WhitenedMoments(torch.autograd.Function):
             # Data-parallel training averages gradients over ranks, but each holds only a share of this one.
             upstream = upstream * whitening.process_group.size()
         with torch.autocast(centred.device.type, enabled=False):
-            pull = ((upstream * orders / count)[..., None] * reduced).sum(1)[..., None]  # S, B, 1
-            gradient = centred * pull
-            if not whitening.stop_gradient:
-                through_mean = gradient.sum(1, keepdim=True)
-                through_variance = (gradient * centred).sum(1, keepdim=True)
-                through = whitening.total(torch.stack([through_mean, through_variance])) / count
-                decay = whitening.precision_decay(variance, precision)
-                gradient.addcmul_(centred, through[1] * decay, value=-1).sub_(through[0])
+            pull = (upstream * orders)[:, None] @ reduced  # S, 1, B
+            if whitening.stop_gradient:
+                gradient = (pull.mT * scale).mul_(centred)
+            else:
+                gradient = centred.square()
+                sums = whitening.total(torch.stack([pull @ centred, pull @ gradient]))
+                through_mean, through_variance = sums * (-scale / count)
+                through_variance *= whitening.precision_decay(variance, precision)
+                torch.addcmul(through_variance, pull.mT, scale, out=gradient)
+                torch.addcmul(through_mean, gradient, centred, out=gradient)
                 if mask is not None:
                     gradient *= mask
-            gradient *= scale
         return None, None, None, *(site.view(ctx.shape) for site in gradient)
 
 
@@ -111,6 +116,12 @@ def whitened_moments(
     the dtype of `orders`.
     """
     keep = None if mask is None else mask.reshape(-1, 1).to(orders.device, torch.bool)
+    # Over several ranks all go together: that takes the fewest collectives, and the same ones on every rank.
+    size = len(sites) if whitening.process_group else max(1, CACHED_ELEMENTS // max(1, sites[0].numel()))
     with torch.autocast(orders.device.type, enabled=False):
-        moments, dimension = _WhitenedMoments.apply(orders, keep, whitening, *sites)  # type: ignore[no-untyped-call]
+        groups = [
+            _WhitenedMoments.apply(orders, keep, whitening, *sites[start : start + size])  # type: ignore[no-untyped-call]
+            for start in range(0, len(sites), size)
+        ]
+    moments, dimension = (torch.cat(each) for each in zip(*groups, strict=True))
     return moments, dimension

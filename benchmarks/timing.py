@@ -1,0 +1,20 @@
+"""Timing, and the line that each benchmark prints."""
+
+import statistics
+import time
+
+
+def medians(*calls, repeats=1):
+    """The median seconds of each call. They take turns, so that a drift in the machine's speed hits all alike."""
+    times = [[] for _ in calls]
+    for _ in range(repeats):
+        for call, own in zip(calls, times, strict=True):
+            started = time.perf_counter()
+            call()
+            own.append(time.perf_counter() - started)
+    return [statistics.median(own) for own in times]
+
+
+def report(what, ours, peer=None, theirs=None):
+    beside = f"  {peer}: {theirs:.3g} s, {theirs / ours:.2f} times as long" if peer else ""
+    print(f"{what:<64}{ours:>9.3g} s{beside}", flush=True)
