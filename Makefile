@@ -14,7 +14,7 @@ demo: install
 	$(BIN)/sweeplab demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=4 --dist=worksteal
 
 lint: install
 	$(BIN)/ruff check .

@@ -4,12 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sweeplab.api import Sweep, load, submit
+    from sweeplab.api import Sweep, load, plan, submit
     from sweeplab.sweep.context import Context
     from sweeplab.sweep.errors import BadInput
     from sweeplab.sweep.job import job
 
-__all__ = ["BadInput", "Context", "Sweep", "job", "load", "submit"]
+__all__ = ["BadInput", "Context", "Sweep", "job", "load", "plan", "submit"]
 
 # Imported on first use, so that each command and each worker loads only what it needs.
 _HOMES = {
@@ -18,6 +18,7 @@ _HOMES = {
     "Sweep": "api",
     "job": "sweep.job",
     "load": "api",
+    "plan": "api",
     "submit": "api",
 }
 

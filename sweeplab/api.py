@@ -13,13 +13,14 @@ from sweeplab.cluster.watcher import Watcher
 from sweeplab.sweep.errors import BadInput
 from sweeplab.sweep.folder import LAUNCHED, Folder
 from sweeplab.sweep.settings import read_settings, read_text
-from sweeplab.sweep.status import Status
+from sweeplab.sweep.status import Status, status
 from sweeplab.sweep.submission import Options, Source
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from sweeplab.sweep.expansion import Expansion
+    from sweeplab.cluster.cost import Cost
+    from sweeplab.cluster.planning import Request
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
@@ -74,7 +75,7 @@ class Sweep:
 
     def status(self) -> Status:
         """The number of trials in each state, in all and by stage, and the causes of failures."""
-        return Watcher(self.folder).survey().status()
+        return status(Watcher(self.folder).survey())
 
     def results(
         self, stage: str | None = None, table: str = "results", *, sql: str | None = None, everything: bool = False
@@ -106,6 +107,7 @@ class Sweep:
         wait: bool | None = None,
     ) -> "Sweep":
         """Submit all that is unfinished, with today's code. Options default to the last ones."""
+        from sweeplab.cluster.planning import Request
         from sweeplab.sweep.code import USER
         from sweeplab.sweep.expansion import Expansion
 
@@ -120,12 +122,14 @@ class Sweep:
             notes.append(f"{source.path} has been edited. To apply the edits, submit it instead of resuming.")
         trials = {name: self.folder.trials(stage.trials) for name, stage in last.stages.items()}
         options = _options(last.options, on, site, workers, wait)
-        return self._submit(Expansion(last.name, last.stages, trials), source, code, options, notes)
+        return self._submit(Request(Expansion(last.name, last.stages, trials), source, code, options), notes)
 
-    def _submit(self, sweep: "Expansion", source: Source, code: Path, options: Options, notes: list[str]) -> "Sweep":
+    def _submit(self, request: "Request", notes: list[str]) -> "Sweep":
         from sweeplab.cluster.progress import Display
-        from sweeplab.cluster.submitting import Submitter
+        from sweeplab.cluster.submitting import publish_submission
 
+        options = request.options
+        backend(options.on).check_available()
         # ":" separates entries of the import path, and SLURM reads "%" and "\" in the paths of its logs.
         if unusable := re.search(r"[:\n]" if options.on == "local" else r"[:\n%\\]", str(self.path)):
             raise BadInput(f"{self.path}: workers cannot use a path with {unusable[0]!r} in it. Choose another --dir.")
@@ -138,7 +142,7 @@ class Sweep:
                 next_tick = started + 20 * (time.monotonic() - started)
 
         with Display(self._quiet) as display, self._resumable():
-            submission = Submitter(watcher, sweep, source, code, options, display.say).publish()
+            submission = publish_submission(watcher, request, display.say)
             if submission and submission.work:
                 try:
                     for line in [*notes, submission.summary()]:
@@ -159,6 +163,34 @@ def load(path: StrPath, *, quiet: bool = False) -> Sweep:
     return Sweep(Folder.open(path), quiet=quiet)
 
 
+def _request(file: StrPath, dir: StrPath | None, options: Options) -> tuple[Folder, "Request"]:
+    from sweeplab.cluster.planning import Request
+    from sweeplab.sweep.expansion import expand
+
+    path = Path(file).expanduser()
+    text, sweep = read_text(path), expand(path)
+    folder = Folder(path.parent / "sweeps" / re.sub(r"^\.|[^\w.-]", "_", sweep.name) if dir is None else dir)
+    folder.check_usable()
+    source = Source.of(path, text, folder.root)
+    return folder, Request(sweep, source, source.path.parent, options)
+
+
+def plan(
+    file: StrPath,
+    dir: StrPath | None = None,
+    *,
+    on: str = "slurm",
+    site: StrPath | None = None,
+    workers: int | None = None,
+) -> "Cost":
+    """What `submit` would run, and at what cost. Queues and writes nothing, and needs no SLURM."""
+    from sweeplab.cluster.cost import cost
+    from sweeplab.cluster.planning import Plan
+
+    folder, request = _request(file, dir, _options(Options(), on, site, workers, wait=False))
+    return cost(Plan(Watcher(folder), request))
+
+
 def submit(
     file: StrPath,
     dir: StrPath | None = None,
@@ -174,11 +206,5 @@ def submit(
     The folder is `sweeps/NAME` beside the file, unless `dir` is given. The local backend returns when the
     work is over; SLURM returns at once, unless `wait`. Raises BadInput with nothing queued or written.
     """
-    from sweeplab.sweep.expansion import expand
-
-    path, options = Path(file).expanduser(), _options(Options(), on, site, workers, wait)
-    text, sweep = read_text(path), expand(path)
-    folder = Folder(path.parent / "sweeps" / re.sub(r"^\.|[^\w.-]", "_", sweep.name) if dir is None else dir)
-    folder.check_usable()
-    source = Source.of(path, text, folder.root)
-    return Sweep(folder, quiet=quiet)._submit(sweep, source, source.path.parent, options, [])
+    folder, request = _request(file, dir, _options(Options(), on, site, workers, wait))
+    return Sweep(folder, quiet=quiet)._submit(request, [])

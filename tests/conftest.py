@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import subprocess
@@ -31,18 +32,29 @@ def data():
     return Path(path).resolve()
 
 
-@pytest.fixture(scope="session")
-def cluster():
+@contextlib.contextmanager
+def started(programs, *options):
     path = os.environ["PATH"] + ":/usr/sbin"
-    if missing := [name for name in ("slurmctld", "slurmd", "sbatch", "munged") if not shutil.which(name, path=path)]:
+    if missing := [name for name in programs if not shutil.which(name, path=path)]:
         unavailable(f"SLURM is not installed: no {', '.join(missing)}")
     if os.geteuid():
         unavailable("starting a throw-away SLURM needs root")
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
         script = REPOSITORY / "slurm" / "cluster.sh"
-        subprocess.run([script, "start", scratch], check=True, stdout=subprocess.DEVNULL)
-        yield Path(scratch)
-        subprocess.run([script, "stop", scratch], check=True)
+        subprocess.run([script, "start", scratch, *options], check=True, stdout=subprocess.DEVNULL)
+        try:
+            yield Path(scratch)
+        finally:
+            subprocess.run([script, "stop", scratch], check=True)
+
+
+DAEMONS = ("slurmctld", "slurmd", "sbatch", "munged")
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with started(DAEMONS) as scratch:
+        yield scratch
 
 
 @pytest.fixture
@@ -52,3 +64,11 @@ def slurm(cluster, monkeypatch):
     yield cluster
     subprocess.run(["scancel", "--user=root"], check=True)
     eventually(lambda: not squeue())
+
+
+@pytest.fixture
+def strict_slurm(monkeypatch):
+    """A cluster of this test's own, with accounting, enforced limits and warnings of preemption."""
+    with started((*DAEMONS, "slurmdbd", "mariadbd"), "--strict") as scratch:
+        monkeypatch.setenv("SLURM_CONF", str(scratch / "slurm.conf"))
+        yield scratch

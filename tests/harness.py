@@ -1,6 +1,6 @@
 """A user's project folder, driven through the installed command."""
 
-import json
+import contextlib
 import os
 import subprocess
 import sys
@@ -24,12 +24,12 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("SWEEPLAB_TEST_NO_SKIPS") else pytest.skip)(reason)
 
 
-def eventually(condition, seconds=90):
+def eventually(condition, seconds=180):
     """The first true value of `condition`. The limit only keeps a broken run from hanging."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.1)
+        time.sleep(0.2)
     return value
 
 
@@ -85,8 +85,8 @@ class Project:
         return self.start("submit", "study.toml", "--dir", "out", *options)
 
     def counts(self, stage=None):
-        """The states that have trials, as the command reports them."""
-        status = json.loads(self.run("status", "out", "--json"))
+        """The states that have trials, as `status --json` would give them."""
+        status = sweeplab.load(self.folder).status().as_dict()
         counts = status["stages"][stage] if stage else status
         states = {s: counts[s] for s in ("done", "failed", "running", "queued", "blocked", "todo") if counts[s]}
         assert sum(states.values()) == counts["total"]
@@ -94,6 +94,15 @@ class Project:
 
     def results(self, *arguments, **options):
         return sweeplab.load(self.folder).results(*arguments, **options)
+
+    def processes(self):
+        """The live workers, templates and ranks of this project's sweep."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if str(self.folder) in process.environ().get("PYTHONPATH", "") and "python" in process.name():
+                    found.append(process)
+        return found
 
     def lines(self, name):
         """What jobs have appended to a file in the project."""

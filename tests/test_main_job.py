@@ -68,7 +68,7 @@ def test_submit_cancel_resume_and_analyze(project, slurm, data):
     assert dict(steps.group_by("arm").agg(pl.col("penalty").min() > 0).rows()) == {"baseline": False, "tail": True}
     grid = itertools.product(["baseline", "tail"], [0, 1], [4, 8, 16], [1, 2, 3], [*LADDER, 192, 384], [768])
     assert sorted(sketch["arm", "train.seed", "d", "p", "n", "m"].rows()) == list(grid)
-    assert len(list(project.folder.glob("submissions/0002/workers/*_submission.sh"))) == 2
+    assert len(list(project.folder.glob("submissions/0002/workers/*/*_submission.sh"))) == 2
 
     # The interrupted run is, bit for bit, the one that an undisturbed local sweep gives.
     project.write("again.toml", TRAIN.format(seeds=[0], steps=STEPS, text=text).replace("baseline = {}, ", ""))

@@ -5,6 +5,7 @@ from sweeplab.sweep.errors import BadInput
 from sweeplab.sweep.folder import Folder
 from sweeplab.sweep.ledger import Ledger
 from sweeplab.sweep.logs import trial_output, worker_output
+from sweeplab.sweep.status import status
 
 MOST_TRIALS = 10
 LAST_LINES = 40
@@ -40,13 +41,13 @@ def one_trial(folder: Folder, start: str) -> None:
 def overview(folder: Folder) -> None:
     """A trial for each cause of failure, and the running ones; or else the last to finish."""
     survey = Watcher(folder).survey()
-    status = survey.status()
-    trials = [cause.example for cause in status.failures]
-    trials += [trial for stage in status.stages for trial in survey.in_state("running", stage)]
+    found = status(survey)
+    trials = [cause.example for cause in found.failures]
+    trials += [trial for stage in found.stages for trial in survey.in_state("running", stage)]
     for trial in trials[:MOST_TRIALS] or list(survey.ledger.done)[-MOST_TRIALS:]:
         _trial(survey.ledger, trial, LAST_LINES)
-    if not status.finished:
-        last = max((each.number for each in survey.submissions if each.work), default=0)
-        for path, text in [(path, text) for path, text in worker_output(folder, last) if text][:MOST_TRIALS]:
+    for last in [] if found.finished else [each for each in survey.submissions if each.work][-1:]:
+        logs = [(path, text) for stage in last.work for path, text in worker_output(folder, last.number, stage) if text]
+        for path, text in logs[:MOST_TRIALS]:
             _section(f"worker log {path}", text, LAST_LINES)
     print(f"This is a selection. For all that one trial printed: sweeplab logs {folder.argument} TRIAL")

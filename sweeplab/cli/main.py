@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from typer import Argument, Option
 
 import sweeplab
 from sweeplab.cli import printing
+from sweeplab.jobs import studies
 from sweeplab.sweep.errors import BadInput
 
 if TYPE_CHECKING:
@@ -32,6 +34,8 @@ SweepFolder = Annotated[Path, Argument(metavar="DIR", help="A sweep folder.")]
 _ON = Option(metavar="local|slurm", help="Where to run. Local runs in the foreground.")
 Site = Annotated[Path | None, Option(help="The cluster's site file.")]
 Workers = Annotated[int | None, Option(help="How many trials of a stage run at once.")]
+SweepFile = Annotated[Path, Argument(help="A sweep file.")]
+NewFolder = Annotated[Path | None, Option(help="The sweep folder. Default: sweeps/NAME beside FILE.")]
 _WAIT = Option(help="On SLURM, stay and show progress until the trials have ended.")
 
 
@@ -43,8 +47,10 @@ def _without_tracebacks() -> Iterator[None]:
     except BrokenPipeError:  # As in `sweeplab logs DIR | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (BadInput, OSError) as error:
+        from sweeplab.cluster.backend import NotQueued
+
         print(f"error: {error}", file=sys.stderr)
-        raise typer.Exit(BAD_INPUT) from None
+        raise typer.Exit(UNFINISHED if isinstance(error, NotQueued) else BAD_INPUT) from None
     except KeyboardInterrupt as interruption:
         print("\nInterrupted.", *getattr(interruption, "__notes__", []), sep="\n", file=sys.stderr)
         raise typer.Exit(UNFINISHED) from None
@@ -64,7 +70,7 @@ def _conclude(sweep: "Sweep") -> None:
 @_without_tracebacks()
 def demo(dir: Annotated[Path, Option(help="The sweep folder.")] = Path("sweeps/demo")) -> None:
     """Run a small real study, with no network, GPU or cluster."""
-    file = Path(sweeplab.__file__).parent / "jobs" / "studies" / "demo.toml"
+    file = studies.FOLDER / "demo.toml"
     print(f"Running {file}", flush=True)
     _conclude(sweeplab.submit(file, dir))
     print()
@@ -73,9 +79,33 @@ def demo(dir: Annotated[Path, Option(help="The sweep folder.")] = Path("sweeps/d
 
 @app.command()
 @_without_tracebacks()
+def init(
+    study: Annotated[str, Argument(help=f"One of: {', '.join(studies.names())}.")],
+    out: Annotated[Path | None, Option(help="The file to write. Default: STUDY.toml.")] = None,
+) -> None:
+    """Write a ready-made, commented sweep file."""
+    written = studies.write(study, out or Path(f"{study}.toml"))
+    print(f"Wrote {' and '.join(map(str, written))}. Next: sweeplab plan {shlex.quote(str(written[0]))}")
+
+
+@app.command()
+@_without_tracebacks()
+def plan(
+    file: SweepFile,
+    dir: NewFolder = None,
+    on: Annotated[str, _ON] = "slurm",
+    site: Site = None,
+    workers: Workers = None,
+) -> None:
+    """Show what would run, its cost and the sbatch scripts. Queues nothing."""
+    printing.plan(sweeplab.plan(file, dir, on=on, site=site, workers=workers))
+
+
+@app.command()
+@_without_tracebacks()
 def submit(
-    file: Annotated[Path, Argument(help="A sweep file.")],
-    dir: Annotated[Path | None, Option(help="The sweep folder. Default: sweeps/NAME beside FILE.")] = None,
+    file: SweepFile,
+    dir: NewFolder = None,
     on: Annotated[str, _ON] = "local",
     site: Site = None,
     workers: Workers = None,
@@ -185,6 +215,26 @@ def analyze(
     page = write_report(study, out or (path / "analysis" if folder else path.with_name(f"{path.stem}-analysis")))
     printing.findings(study)
     print(f"Report: {page}")
+
+
+@app.command()
+@_without_tracebacks()
+def doctor(
+    site: Site = None,
+    dir: Annotated[Path, Option(help="A folder on the file system that sweeps will use.")] = Path(),
+    gpus: Annotated[
+        int | None, Option(min=0, help="GPUs per node to try. Default: 1 if the site file names any.")
+    ] = None,
+) -> None:
+    """Check a cluster with a tiny job, before a real sweep is risked."""
+    from sweeplab.doctor import examine
+
+    problems = 0
+    for finding in examine(site, dir, gpus):
+        print(f"{finding.verdict:<8}{finding.subject}: {finding.text}", flush=True)
+        problems += finding.verdict == "PROBLEM"
+    if problems:
+        raise typer.Exit(UNFINISHED)
 
 
 def main() -> None:

@@ -1,12 +1,15 @@
 """How status, results and findings look in a terminal."""
 
+import datetime
 import sys
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import polars as pl
 
     from sweeplab.analysis.study import Study
+    from sweeplab.cluster.cost import Cost
     from sweeplab.sweep.folder import Folder
     from sweeplab.sweep.status import Status
 
@@ -14,13 +17,52 @@ MOST_CAUSES = 10
 MOST_LINES = 40
 
 
+def _by_stage(columns: Sequence[str], rows: Mapping[str, Sequence[object]]) -> None:
+    width = max(map(len, ["stage", *rows]))
+    for name, cells in [("stage", columns), *rows.items()]:
+        print(
+            name.ljust(width),
+            *(f"{cell:>{max(8, len(column) + 1)}}" for cell, column in zip(cells, columns, strict=True)),
+        )
+
+
+def _hours(hours: float | None) -> str:
+    return "?" if hours is None else f"{hours:,.0f}" if hours >= 10 else f"{hours:.2g}"
+
+
+def plan(cost: "Cost") -> None:
+    scripts = {name: stage.script for name, stage in cost.stages.items() if stage.script}
+    for name, script in scripts.items():
+        print(f"== the sbatch script of {name}", script, sep="\n")
+    _by_stage(
+        ["trials", "reused", "under way", "new", "jobs", "at a time", "CPU-hours", "GPU-hours"],
+        {
+            name: [s.trials, s.reused, s.under_way, s.new, s.jobs, s.at_once, _hours(s.cpu_hours), _hours(s.gpu_hours)]
+            for name, s in cost.stages.items()
+        },
+    )
+    sources = {
+        "measured": "go by the trials that have finished",
+        "limit": "are an upper bound, from resources.time",
+        "typical": "go by the job's typical length",
+        None: "are unknown. Set resources.time, or let a trial finish",
+    }
+    for name, stage in cost.stages.items():
+        if stage.new:
+            print(f"The hours of {name} {sources[stage.hours_from]}.")
+    print(*cost.notes, "Nothing was queued.", sep="\n")
+
+
 def status(found: "Status", folder: "Folder") -> None:
     from sweeplab.sweep.status import STATES
 
-    columns, width = ("total", *STATES), max(map(len, ["stage", *found.stages]))
-    print("stage".ljust(width), *(f"{column:>8}" for column in columns))
-    for name, counts in found.stages.items():
-        print(name.ljust(width), *(f"{counts[column]:>8}" for column in columns))
+    columns = ("total", *STATES)
+    _by_stage(columns, {name: [counts[column] for column in columns] for name, counts in found.stages.items()})
+    for wait in found.waits:
+        print(f"{wait.stage}: {wait.jobs:,} of its jobs pending, for the reason {wait.reason}")
+    for name, seconds in found.seconds_left.items():
+        queue = "" if found.stages[name].running else ", once it starts"
+        print(f"{name}: about {datetime.timedelta(seconds=round(seconds))} left{queue}")
     for cause in found.failures[:MOST_CAUSES]:
         print(f"{cause.trials:,} failed in {cause.stage}, such as {cause.example}: {cause.error[:300]}")
     if len(found.failures) > MOST_CAUSES:

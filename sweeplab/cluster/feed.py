@@ -4,6 +4,7 @@ import itertools
 import secrets
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from sweeplab.sweep.checkpoints import Checkpoint, sealed
 from sweeplab.sweep.claims import Claim, Claims
@@ -19,21 +20,24 @@ ROWS_AT_ONCE = 4096
 def _claims(claims: Claims, worker: int, work: Work) -> Iterator[Claim]:
     """This worker's claims from before a requeue, then new ones sized by how fast the last one went."""
     yield from [claim for claim in claims.read() if claim.worker == worker]
-    size = work.count if work.workers == 1 else 1
+    size = work.count if work.workers == 1 else work.slots
     while claim := claims.take(worker, size, work.count):
         started = time.monotonic()
         yield claim
         at_this_pace = int(size * CLAIM_SECONDS / (time.monotonic() - started))
         fair_share = (work.count - claims.end) // (2 * work.workers)
-        size = max(1, min(at_this_pace, 4 * size, fair_share))
+        size = max(1, min(max(at_this_pace, work.slots), 4 * size, fair_share))
 
 
-def _checkpoint(folder: Folder, trial: str, world_size: int) -> Checkpoint | None:
-    for checkpoint in sealed(folder, trial):
+def _checkpoint(folder: Folder, submission: int, trial: str, world_size: int) -> Checkpoint | None:
+    def name(damaged: Path) -> None:
+        folder.add_note(submission, f"{damaged} was damaged, so that checkpoint's work is done again.")
+
+    for checkpoint in sealed(folder, trial, name):
         if checkpoint.world_size != world_size:
-            print(f"trial {trial}: passing over a checkpoint of {checkpoint.world_size} ranks, not {world_size}")
+            folder.add_note(submission, f"Checkpoints of {checkpoint.world_size} ranks were not used on {world_size}.")
         elif damaged := checkpoint.damaged_file(folder):
-            print(f"trial {trial}: passing over a checkpoint, because {damaged} is damaged")
+            name(damaged)
         else:
             return checkpoint
     return None
@@ -47,13 +51,18 @@ def attempts(ledger: Ledger, submission: Submission, name: str, worker: int) -> 
         parents = folder.trials(submission.stages[stage.after].trials, ["trial_id", "trial_params"])
         parent_params = dict(zip(parents["trial_id"].to_pylist(), parents["trial_params"].to_pylist(), strict=True))
     with_checkpoints = set(listed(folder.checkpoints))
+    # A job that was taken for dead, such as one that sbatch queued after its command was killed, yields its trials.
+    later = (
+        theirs for each in folder.submissions() if each.number > submission.number for theirs in each.work.values()
+    )
+    taken_over = {trial for theirs in later for trial in folder.trial_ids(theirs.trials)}
     prefix, serials = f"s{submission.number}-{secrets.token_hex(4)}", itertools.count(1)
 
     for claim in _claims(Claims(folder, submission.number, name), worker, work):
         for batch in trials[claim.start : claim.stop].to_batches(ROWS_AT_ONCE):
             for trial, parent, params in zip(*batch.to_pydict().values(), strict=True):
                 failure = ledger.failures.get(trial)
-                if trial in ledger.done or (failure and failure.submission >= submission.number):
+                if trial in ledger.done or trial in taken_over or (failure and failure.submission >= submission.number):
                     continue
                 attempt = Attempt(trial, f"{prefix}-{next(serials)}", params)
                 if parent is not None:
@@ -61,8 +70,9 @@ def attempts(ledger: Ledger, submission: Submission, name: str, worker: int) -> 
                     # A later submission that redid the parent has taken over its children too.
                     if done is None or done.submission > submission.number:
                         continue
-                    artifacts = folder.artifacts(parent, done.attempt)
+                    artifacts = folder.root / ledger.artifacts.get(parent, folder.artifacts(parent, "none"))
                     attempt = attempt._replace(parent_params=parent_params[parent], parent_artifacts=artifacts)
                 if trial in with_checkpoints:
-                    attempt = attempt._replace(checkpoint=_checkpoint(folder, trial, stage.resources.world_size))
+                    checkpoint = _checkpoint(folder, submission.number, trial, stage.resources.world_size)
+                    attempt = attempt._replace(checkpoint=checkpoint)
                 yield attempt

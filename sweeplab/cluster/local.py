@@ -8,41 +8,60 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+import psutil
+
+from sweeplab.cluster.demand import Demand, Say
+from sweeplab.cluster.placement import Placement, visible_gpus
 from sweeplab.cluster.signals import StopFlag
 from sweeplab.sweep.errors import BadInput
-from sweeplab.sweep.folder import CANCELLED, LAUNCHED, Folder
+from sweeplab.sweep.folder import CANCELLED, DISK_FULL, LAUNCHED, Folder
+from sweeplab.sweep.logs import worker_log
 from sweeplab.sweep.publish import publish
-from sweeplab.sweep.status import LiveWorker
-from sweeplab.sweep.submission import Options, Process, Stage, Submission, Work
+from sweeplab.sweep.settings import megabytes
+from sweeplab.sweep.submission import Options, Process, Submission, Work
+from sweeplab.sweep.survey import LiveWorker
 
 FOREGROUND = True
 
 
 def _gpus() -> tuple[str, ...]:
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return tuple(name for name in visible.split(",") if name and name != "-1")
-    if not shutil.which("nvidia-smi"):
-        return ()
+    if "CUDA_VISIBLE_DEVICES" in os.environ or not shutil.which("nvidia-smi"):
+        return visible_gpus()
     listing = subprocess.run(
         ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True
     )
     return tuple(listing.stdout.split()) if listing.returncode == 0 else ()
 
 
-def place(stage: Stage, count: int, options: Options) -> Work:
-    resources = stage.resources
-    slots = options.workers or max(1, len(os.sched_getaffinity(0)) // (resources.cpus_per_node * resources.nodes))
-    if needed := resources.gpus * resources.nodes:
+def check_available() -> None:
+    """It always is."""
+
+
+def _place(demand: Demand, options: Options, say: Say) -> Work:
+    memory = psutil.virtual_memory().total // 2**20
+    resources = demand.resources(say, memory=memory)
+    slots = len(os.sched_getaffinity(0)) // (resources.cpus_per_node * resources.nodes)
+    if resources.memory:
+        slots = min(slots, memory // (megabytes(resources.memory) * resources.nodes))
+    slots = options.workers or max(1, slots)
+    if needed := resources.whole_gpus * resources.nodes:
         if needed > (present := len(_gpus())):
-            raise BadInput(
-                f"a trial needs {needed} GPUs, and this machine has {present}. Ask for fewer, or use --on slurm."
-            )
-        slots = min(slots, present // needed)
-    return Work(count=count, workers=1, slots=min(slots, count))
+            problem = f"a trial needs {needed} GPUs, and this machine has {present}"
+            raise BadInput(f"stages.{demand.name}: {problem}. Ask for fewer, or use --on slurm.")
+        slots = min(slots, present // needed * resources.trials_per_gpu)
+    return Work(count=demand.count, resources=resources, workers=1, slots=min(slots, demand.count))
+
+
+def place(demands: list[Demand], options: Options, say: Say) -> dict[str, Work]:
+    return {demand.name: _place(demand, options, say) for demand in demands}
+
+
+def scripts(folder: Folder, submission: Submission) -> dict[str, str]:
+    return {}
 
 
 def _record(folder: Folder, submission: Submission, stage: str) -> Path:
-    return folder.of_submission(submission.number) / "workers" / f"{stage}.json"
+    return worker_log(folder, submission.number, stage, 0).with_suffix(".json")
 
 
 def _run_stage(folder: Folder, submission: Submission, stage: str, tick: Callable[[], object]) -> None:
@@ -66,6 +85,8 @@ def _run_stage(folder: Folder, submission: Submission, stage: str, tick: Callabl
         while worker.returncode is None:
             tick()
             exited.join(0.25)
+        if worker.returncode < 0:
+            folder.add_note(submission.number, f"The worker of {stage} was killed by signal {-worker.returncode}.")
     finally:
         try:
             worker.stdin.close()
@@ -76,7 +97,7 @@ def _run_stage(folder: Folder, submission: Submission, stage: str, tick: Callabl
 
 def launch(folder: Folder, submission: Submission, tick: Callable[[], object]) -> None:
     for stage in submission.work:
-        if not folder.marked(submission.number, CANCELLED):
+        if not any(folder.marked(submission.number, marker) for marker in (CANCELLED, DISK_FULL)):
             _run_stage(folder, submission, stage, tick)
 
 
@@ -105,7 +126,7 @@ def _work(root: str, number: str, stage: str) -> None:
         stop.set()
 
     threading.Thread(target=stop_when_input_ends, daemon=True).start()
-    from sweeplab.cluster.worker import Placement, Worker
+    from sweeplab.cluster.worker import Worker
 
     wants_gpus = Folder(root).submission(int(number)).stages[stage].resources.gpus
     Worker(Path(root), int(number), stage, Placement(gpus=_gpus() if wants_gpus else ()), stop).run()

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeplab.cluster.rank import Order, Report
-from sweeplab.cluster.ranks import Ranks, Waitable
+from sweeplab.cluster.ranks import WEIGHING_SECONDS, Ranks, Waitable
 from sweeplab.sweep.context import Attempt
 from sweeplab.sweep.folder import listed
 from sweeplab.sweep.publish import publish
@@ -72,7 +72,7 @@ def follow(invitation: Path, ranks: Ranks) -> None:
     with Client(tuple(found["address"]), authkey=bytes.fromhex(found["key"])) as leader:
         try:
             while True:
-                ready = wait([leader, *ranks.waitables()])
+                ready = wait([leader, *ranks.waitables()], WEIGHING_SECONDS)
                 for report in ranks.reports(ready):
                     leader.send(report)
                 if leader in ready:

@@ -8,7 +8,8 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
-from sweeplab.sweep.status import STATES, Counts, Survey
+from sweeplab.sweep.status import STATES, Counts, count
+from sweeplab.sweep.survey import Survey
 
 SHORTEST_LINE_SECONDS = 5
 
@@ -53,10 +54,11 @@ class Display:
 
     def show(self, survey: Survey) -> None:
         now, lines = time.monotonic(), []
-        for name, counts in survey.status().stages.items():
+        for name in survey.stages:
             if name not in self._stages:
                 self._stages[name] = self._bars.add_task(name, text=""), _Pace()
-            (task, pace), partly_done = self._stages[name], survey.progress(name)
+            (task, pace), counts = self._stages[name], count(survey, name)
+            partly_done = sum(checkpoint.progress or 0 for checkpoint in survey.checkpoints(name))
             text = pace.describe(counts, partly_done)
             self._bars.update(task, total=counts.total, completed=counts.done + partly_done, text=text)
             lines.append(f"{name}: {text}")

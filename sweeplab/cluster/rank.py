@@ -1,19 +1,21 @@
 """The process in which a job's function runs, one for each rank."""
 
+import contextlib
 import enum
 import faulthandler
+import fcntl
 import json
 import multiprocessing
 import os
 import signal
 import sys
-import threading
 import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sweeplab.cluster import memory
 from sweeplab.cluster.signals import restore_stop_signals
 from sweeplab.sweep import logs
 from sweeplab.sweep.context import Attempt, Context
@@ -106,32 +108,38 @@ class _Rank:
 
     def run(self, attempt: Attempt) -> None:
         self._attempt, self._listening = attempt.name, False
-        os.write(1, logs.header(attempt.trial, attempt.name, self._setup.rank))
         try:
+            os.write(1, logs.header(attempt.trial, attempt.name, self._setup.rank))
             outcome = self._call(attempt)
         except BaseException as error:  # sys.exit too: a trial that exits has no result.
             frames = error.__traceback__
             while frames and frames.tb_frame.f_globals is globals():
                 frames = frames.tb_next
             text = "".join(traceback.format_exception(type(error), error, frames))
-            print(text, end="", file=sys.stderr)
-            outcome = Outcome(attempt.trial, attempt.name, error=text)
-        sys.stdout.flush()
-        sys.stderr.flush()
+            exhausted = "memory" if isinstance(error, MemoryError) else None
+            outcome = Outcome(attempt.trial, attempt.name, error=text, exhausted=exhausted)
+        with contextlib.suppress(OSError, ValueError):  # A full disk, or a stream that the job closed.
+            sys.stdout.flush()
+            print(outcome.error if outcome and outcome.error else "", end="", file=sys.stderr, flush=True)
         self._report(Event.ENDED, outcome)
 
 
 def _die_with_worker() -> None:
+    """Have the kernel kill our process group when the worker's pipe closes. A thread could not, in a hung trial."""
     worker = multiprocessing.parent_process()
     assert worker is not None
-    worker.join()
-    os.killpg(0, signal.SIGKILL)
+    fcntl.fcntl(worker.sentinel, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(worker.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(worker.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+    if not worker.is_alive():
+        os._exit(1)
 
 
 def serve(connection: Connection, setup: RankSetup) -> None:
     """Run the attempts that the worker sends, until it hangs up."""
     os.setpgid(0, 0)  # So that whatever the job starts can be ended with it.
-    threading.Thread(target=_die_with_worker, daemon=True).start()
+    _die_with_worker()
+    memory.offer_to_kernel()
     with setup.log.open("ab") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)

@@ -6,6 +6,7 @@ import multiprocessing.forkserver
 import os
 import signal
 import sys
+import time
 import types
 from collections.abc import Container
 from multiprocessing.connection import Connection
@@ -13,15 +14,18 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
+from sweeplab.cluster import memory
 from sweeplab.cluster.rank import Event, Order, RankSetup, Report, serve
 from sweeplab.sweep.context import Attempt
 from sweeplab.sweep.ledger import Outcome
+from sweeplab.sweep.settings import megabytes
 from sweeplab.sweep.submission import Stage
 
 Waitable: TypeAlias = Connection | int
 
 EXIT_SECONDS = 5  # For a rank that has finished, to run its finalizers.
-_THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS")
+WEIGHING_SECONDS = 0.5
+_THREAD_LIMITS = (*(f"{name}_NUM_THREADS" for name in ("OMP", "MKL", "OPENBLAS", "NUMEXPR")), "POLARS_MAX_THREADS")
 _forks = multiprocessing.get_context("forkserver")
 
 
@@ -47,7 +51,7 @@ def warm_up(stage: Stage, user_code: Path) -> None:
     os.environ.update(
         SWEEPLAB_PRELOAD=stage.preload or "",
         SWEEPLAB_USER_CODE=str(user_code),
-        SWEEPLAB_GPUS=str(stage.resources.gpus),
+        SWEEPLAB_GPUS=str(stage.resources.whole_gpus),
         PYTORCH_NVML_BASED_CUDA_CHECK="1",  # Asking for CUDA in the usual way would ruin it for every fork.
     )
     sys.modules["__main__"] = types.ModuleType("__main__")  # Or each rank would import it again.
@@ -63,13 +67,15 @@ def _kill(process: BaseProcess) -> None:
     process.join()
 
 
-def _cause_of_death(process: BaseProcess) -> str:
+def _cause_of_death(process: BaseProcess, kernel_kills_before: int) -> tuple[str, str | None]:
+    """The error, and the resource that ran out."""
     process.join(EXIT_SECONDS)
     code = process.exitcode
     if code is None or code >= 0:
-        return f"The process exited with status {code} before the job returned."
-    hint = " This usually means that it ran out of memory." if code == -signal.SIGKILL else ""
-    return f"The process was killed by {signal.Signals(-code).name} ({signal.strsignal(-code)}).{hint}"
+        return f"The process exited with status {code} before the job returned.", None
+    if code == -signal.SIGKILL and memory.kernel_kills() > kernel_kills_before:
+        return "The trial ran out of memory, and the kernel killed it.", "memory"
+    return f"The process was killed by {signal.Signals(-code).name} ({signal.strsignal(-code)}).", None
 
 
 class LocalRanks:
@@ -77,6 +83,7 @@ class LocalRanks:
         self._setups = setups
         self._live: dict[int, tuple[BaseProcess, Connection]] = {}
         self._attempt: Attempt | None = None
+        self._memory = setups[0].stage.resources.memory
 
     def _fork(self, setup: RankSetup) -> tuple[BaseProcess, Connection]:
         ours, theirs = _forks.Pipe()
@@ -93,6 +100,7 @@ class LocalRanks:
         except OSError:  # It died between trials, which is not this trial's failure.
             self.end(at_once=True)
         if not self._live:
+            self._kernel_kills, self._next_weighing = memory.kernel_kills(), time.monotonic() + WEIGHING_SECONDS
             self._live = {setup.rank: self._fork(setup) for setup in self._setups}
             self.order(attempt)
 
@@ -115,7 +123,23 @@ class LocalRanks:
         # The sentinel too, since a process that the job forked can keep the connection open.
         return [each for process, connection in self._live.values() for each in (connection, process.sentinel)]
 
+    def _failure(self, rank: int, error: str, exhausted: str | None) -> Report:
+        assert self._attempt is not None
+        outcome = Outcome(self._attempt.trial, self._attempt.name, error=error, exhausted=exhausted)
+        return Report(self._attempt.name, rank, Event.ENDED, outcome)
+
+    def _overweight(self) -> bool:
+        """Checked here because SLURM's limit is the whole job's, which other trials and the worker share."""
+        if not (self._memory and self._live) or (started := time.monotonic()) < self._next_weighing:
+            return False
+        over = memory.exceeds([process.pid or 0 for process, _ in self._live.values()], megabytes(self._memory))
+        self._next_weighing = started + max(WEIGHING_SECONDS, 100 * (time.monotonic() - started))
+        return over
+
     def reports(self, ready: Container[object]) -> list[Report]:
+        if self._overweight():
+            error = f"The trial ran out of memory: it held more than its resources.memory of {self._memory}."
+            return [self._failure(min(self._live), error, "memory")]
         reports: list[Report] = []
         for rank, (process, connection) in list(self._live.items()):
             if connection in ready:
@@ -124,9 +148,7 @@ class LocalRanks:
                     continue
             elif process.sentinel not in ready:
                 continue
-            assert self._attempt is not None
-            crash = Outcome(self._attempt.trial, self._attempt.name, error=_cause_of_death(process))
-            reports.append(Report(self._attempt.name, rank, Event.ENDED, crash))
+            reports.append(self._failure(rank, *_cause_of_death(process, self._kernel_kills)))
             _kill(process)
             del self._live[rank]
         return reports

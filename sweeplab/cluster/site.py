@@ -3,9 +3,9 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
-from sweeplab.sweep.settings import Duration, Settings
+from sweeplab.sweep.settings import Duration, Memory, Settings
 
 # sweeplab finds, orders and sizes its jobs by these.
 _OUR_FLAGS = {
@@ -47,6 +47,10 @@ class Site(Settings):
     memory_flag: Literal["mem", "mem-per-cpu"] = "mem"
     max_workers: PositiveInt = 32
     max_time: Duration | None = None
+    max_memory: Memory | None = None
+    max_idle_requeues: NonNegativeInt = 5
+    gpus_per_job: PositiveInt | None = None
+    cpus_per_job: PositiveInt | None = None
     setup: list[str] = Field(default_factory=list)
     sbatch: dict[Annotated[str, AfterValidator(_flag)], Annotated[object, AfterValidator(_flag_value)]] = Field(
         default_factory=dict

@@ -18,8 +18,12 @@ DEAF_SECONDS = 1
 
 
 class Slot:
-    def __init__(self, nodes: list[Ranks], stage: Stage, address: str) -> None:
+    """`memory` is its share of what the scheduler gave the worker, for trials that asked for no amount."""
+
+    def __init__(self, nodes: list[Ranks], stage: Stage, address: str, memory: str | None) -> None:
         self._nodes, self._address, self._resources = nodes, address, stage.resources
+        self._limits = {"time": stage.resources.time, "memory": stage.resources.memory or memory}
+        self._port: socket.socket | None = None
         self._fresh_ranks = stage.distributed or stage.resources.world_size > 1
         self._allowed = seconds(stage.resources.time) if stage.resources.time else math.inf
         self.attempt: Attempt | None = None
@@ -27,8 +31,11 @@ class Slot:
 
     def start(self, attempt: Attempt) -> None:
         if self._fresh_ranks:
-            with socket.create_server((self._address, 0)) as probe:
-                attempt = attempt._replace(rendezvous=probe.getsockname())
+            # Bound but not listening: rank 0 can listen there, while no other trial is given the same port.
+            self._port = socket.socket()
+            self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            self._port.bind((self._address, 0))
+            attempt = attempt._replace(rendezvous=self._port.getsockname())
         for node in self._nodes:
             node.start(attempt)
         self.attempt, self._started = attempt, time.monotonic()
@@ -46,10 +53,13 @@ class Slot:
         self.attempt = None
         for node in reversed(self._nodes):  # This node last, since it is the one that we wait for.
             node.end(at_once)
+        if self._port:
+            self._port.close()
 
-    def _fail(self, attempt: Attempt, error: str) -> Outcome | None:
+    def _fail(self, attempt: Attempt, error: str, exhausted: str | None = None) -> Outcome | None:
         self.close(at_once=True)  # Never reuse a process after a failure, which may have broken its state.
-        return Outcome(attempt.trial, attempt.name, time.monotonic() - self._started, error=error)
+        limit = exhausted and self._limits[exhausted] and f"{exhausted}={self._limits[exhausted]}"
+        return Outcome(attempt.trial, attempt.name, time.monotonic() - self._started, error=error, exhausted=limit)
 
     def _finish(self) -> Outcome | None:
         self.attempt = None
@@ -73,7 +83,7 @@ class Slot:
             elif report.event is Event.AT_BARRIER:
                 self._at_barrier += 1
             elif report.outcome and report.outcome.error:
-                return self._fail(attempt, report.outcome.error)
+                return self._fail(attempt, report.outcome.error, report.outcome.exhausted)
             else:
                 self._ended[report.rank] = report.outcome
 
@@ -88,7 +98,9 @@ class Slot:
             )
         now = time.monotonic()
         if now - self._started > self._allowed:
-            return self._fail(attempt, f"The trial ran longer than its resources.time of {self._resources.time}.")
+            return self._fail(
+                attempt, f"The trial ran longer than its resources.time of {self._resources.time}.", "time"
+            )
         if stopping_since is not None:
             if not self._told_to_stop:
                 self._told_to_stop = True

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from sweeplab.cluster.backend import NoAnswer, backend
 from sweeplab.sweep.folder import CANCELLED, LAUNCHED, Folder
 from sweeplab.sweep.ledger import Ledger
-from sweeplab.sweep.status import Activity, Lineage, Survey
 from sweeplab.sweep.submission import Submission
+from sweeplab.sweep.survey import Activity, Lineage, Survey
 
 LONGEST_ASKING_SECONDS = 30  # Sites ask for no more than one query in this time from a program that polls.
 STOPPING_SECONDS = 150

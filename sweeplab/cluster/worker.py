@@ -1,59 +1,55 @@
 """The worker loop, the same on every backend. It supervises trials and never runs their code itself."""
 
 import contextlib
+import errno
 import ipaddress
 import secrets
 import socket
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
 
 from sweeplab.cluster.feed import attempts
 from sweeplab.cluster.nodes import follow, lead
+from sweeplab.cluster.placement import Placement
 from sweeplab.cluster.rank import RankSetup
 from sweeplab.cluster.ranks import LocalRanks, Ranks, warm_up
-from sweeplab.cluster.signals import TIME_LIMIT_WARNING, StopFlag, ignore_stop_signals
+from sweeplab.cluster.scouts import Scouts
+from sweeplab.cluster.signals import StopFlag, ignore_stop_signals
 from sweeplab.cluster.slot import Slot
 from sweeplab.sweep import checkpoints
 from sweeplab.sweep.code import USER
 from sweeplab.sweep.context import Attempt
-from sweeplab.sweep.folder import CANCELLED, Folder
+from sweeplab.sweep.folder import CANCELLED, DISK_FULL, HALTED, Folder, numbered
 from sweeplab.sweep.ledger import Ledger, Outcome
+from sweeplab.sweep.publish import publish
+from sweeplab.sweep.rows import warm_arrow
+from sweeplab.sweep.settings import as_memory
 
 PUBLISH_SECONDS = 1.0
 TICK_SECONDS = 0.1
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where a backend has put this process."""
-
-    worker: int = 0
-    restarts: int = 0
-    node: int = 0
-    nodes: int = 1  # With fewer than a trial asks for, its ranks share the nodes that there are.
-    address: str = "127.0.0.1"  # Of the first node.
-    gpus: tuple[str, ...] = ()  # To divide among the slots. None are named where the scheduler has chosen.
 
 
 class Worker:
     def __init__(self, root: Path, submission: int, stage: str, placement: Placement, stop: StopFlag) -> None:
         self._folder, self._name, self._placement, self._stop = Folder(root), stage, placement, stop
         self._submission = self._folder.submission(submission)
-        self._stage = self._submission.stages[stage]
-        self._ledger = Ledger(self._folder)
+        self._work = self._submission.work[stage]
+        self._stage = self._submission.stages[stage].model_copy(update={"resources": self._work.resources})
+        self._ledger = Ledger(self._folder, check_tables=False)
+        self._progress = self._folder.of_submission(submission) / "progress" / stage / str(placement.worker)
         self._finished: list[Outcome] = []
-        self._published = 0
+        self.progressed = False  # Whether this run has left a result or a checkpoint.
 
     def _local_ranks(self, slot: int) -> Ranks:
         placement, resources = self._placement, self._stage.resources
         here = resources.world_size // placement.nodes
         shared = {"WORLD_SIZE": str(resources.world_size), "LOCAL_WORLD_SIZE": str(here)}
-        if placement.gpus:
-            each = resources.gpus * resources.nodes // placement.nodes
-            shared["CUDA_VISIBLE_DEVICES"] = ",".join(placement.gpus[slot * each : (slot + 1) * each])
+        if placement.gpus and resources.gpus:
+            each = resources.whole_gpus * resources.nodes // placement.nodes
+            first = slot % (len(placement.gpus) // each) * each  # Trials that share GPUs are spread over all.
+            shared["CUDA_VISIBLE_DEVICES"] = ",".join(placement.gpus[first : first + each])
         if placement.nodes == 1 or ipaddress.ip_address(socket.gethostbyname(placement.address)).is_loopback:
             shared |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         stem = f"{self._submission.number:04d}-{self._name}-{placement.restarts:03d}-{secrets.token_hex(4)}"
@@ -65,21 +61,39 @@ class Worker:
             setups.append(RankSetup(self._folder.root, self._stage, directory, rank, log, environment))
         return LocalRanks(setups)
 
-    def _publish(self) -> None:
-        finished, self._finished = self._finished, []
-        if finished:
-            self._ledger.publish(finished, self._submission.number, self._submission.code)
-            checkpoints.discard(self._folder, {outcome.trial for outcome in finished if not outcome.error})
-            self._published += len(finished)
+    def _marked(self, marker: str) -> bool:
+        return self._folder.marked(self._submission.number, marker)
 
-    def _supervise(self, slots: list[Slot], feed: Iterator[Attempt]) -> None:
-        due = 0.0
+    def _publish(self) -> None:
+        if self._finished:
+            self._ledger.publish(self._finished, self._submission.number, self._submission.code)
+            checkpoints.discard(self._folder, {outcome.trial for outcome in self._finished if not outcome.error})
+            self._finished = []
+            self._record_progress()
+
+    def _record_progress(self) -> None:
+        if not self.progressed:
+            self.progressed = True
+            publish(self._progress / str(self._placement.restarts), b"")
+
+    def idle_requeues(self) -> int:
+        """How many of this worker's runs in a row, before this one, left no result and no checkpoint."""
+        return self._placement.restarts - 1 - max(numbered(self._progress, ""), default=-1)
+
+    def _supervise(self, slots: list[Slot], feed: Iterator[Attempt], scouts: Scouts) -> None:
+        due, judging = 0.0, False
         while True:
-            if time.monotonic() >= due:
+            if judging or time.monotonic() >= due:
                 self._publish()
-                if self._folder.marked(self._submission.number, CANCELLED):
+                if judging:
+                    scouts.judge()
+                if any(slot.checkpoints for slot in slots):
+                    self._record_progress()
+                if self._marked(CANCELLED):
                     self._stop.set()
-                due = time.monotonic() + PUBLISH_SECONDS
+                if self._marked(HALTED.format(stage=self._name)):
+                    feed = iter(())
+                due, judging = time.monotonic() + PUBLISH_SECONDS, False
             for slot in slots:
                 if slot.attempt is None and not self._stop and (attempt := next(feed, None)):
                     slot.start(attempt)
@@ -92,31 +106,40 @@ class Worker:
                 # What breaks while everything is being stopped is not the trial's failure.
                 if outcome and not (outcome.error and self._stop):
                     self._finished.append(outcome)
+                    judging |= scouts.concerns(outcome)
 
-    def run(self) -> bool:
-        """Work until no trial is left or a stop is asked for. True if it should now be requeued."""
-        number, placement = self._submission.number, self._placement
-        self._folder.logs.mkdir(exist_ok=True)
-        warm_up(self._stage, self._folder.code / self._submission.code / USER)
-        name = f"{self._name}-{placement.worker}-{placement.restarts}.json"
-        invitation = self._folder.of_submission(number) / "invitations" / name
-        if placement.node > 0:
-            ignore_stop_signals()
-            follow(invitation, self._local_ranks(0))
-            return False
-
+    def _lead(self, invitation: Path) -> None:
+        placement, slots = self._placement, list[Slot]()
+        share = as_memory(placement.megabytes / self._work.slots) if placement.megabytes else None
         with contextlib.ExitStack() as closing:
             others = lead(invitation, placement.address, placement.nodes - 1, closing) if placement.nodes > 1 else []
-            slots = [
-                Slot([self._local_ranks(slot), *others], self._stage, placement.address)
-                for slot in range(self._submission.work[self._name].slots)
-            ]
+            for index in range(self._work.slots):
+                slots.append(Slot([self._local_ranks(index), *others], self._stage, placement.address, share))
             try:
-                self._supervise(slots, attempts(self._ledger.refresh(), self._submission, self._name, placement.worker))
+                feed = attempts(self._ledger.refresh(), self._submission, self._name, placement.worker)
+                self._supervise(slots, feed, Scouts(self._ledger, self._submission, self._name))
             finally:
                 for slot in slots:
                     closing.callback(slot.close, at_once=slot.attempt is not None)
                 self._publish()
-        # Only after progress: otherwise a trial too long for the time limit would be retried for ever.
-        progressed = self._published > 0 or any(slot.checkpoints for slot in slots)
-        return progressed and self._stop.signals == {TIME_LIMIT_WARNING}
+        if any(slot.checkpoints for slot in slots):
+            self._record_progress()
+
+    def run(self) -> None:
+        """Work until no trial is left or a stop is asked for. This takes over the process."""
+        number, placement = self._submission.number, self._placement
+        name = f"{self._name}-{placement.worker}-{placement.restarts}.json"
+        invitation = self._folder.of_submission(number) / "invitations" / name
+        try:
+            self._folder.logs.mkdir(exist_ok=True)
+            warm_up(self._stage, self._folder.code / self._submission.code / USER)
+            if placement.node == 0:
+                warm_arrow()  # While the template starts.
+                self._lead(invitation)
+            else:
+                ignore_stop_signals()
+                follow(invitation, self._local_ranks(0))
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                self._folder.mark(number, DISK_FULL)
+            raise

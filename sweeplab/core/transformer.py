@@ -32,7 +32,7 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attention(self.attention_norm(x))
         update: Tensor = self.down(self.activation(self.up(self.ffn_norm(x))))
-        return x + update
+        return torch.add(x, update)
 
 
 class Transformer(nn.Module):

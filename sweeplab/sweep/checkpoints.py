@@ -1,7 +1,7 @@
 """Checkpoints: folders that a job fills, and that count only once their manifest is published."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pyarrow as pa
@@ -52,13 +52,16 @@ class Checkpoint(Record):
         return next((file for file, expected in files if not file.is_file() or checksum(file) != expected), None)
 
 
-def sealed(folder: Folder, trial: str) -> Iterator[Checkpoint]:
+def sealed(folder: Folder, trial: str, on_damage: Callable[[Path], object] = str) -> Iterator[Checkpoint]:
     """A trial's checkpoints, newest first."""
     for name in reversed(listed(folder.checkpoints / trial)):
+        manifest = folder.checkpoints / trial / name / MANIFEST
         try:
-            yield Checkpoint.model_validate_json((folder.checkpoints / trial / name / MANIFEST).read_bytes())
-        except (OSError, ValidationError):
+            yield Checkpoint.model_validate_json(manifest.read_bytes())
+        except FileNotFoundError:  # Never finished, or just outdated.
             continue
+        except ValidationError:
+            on_damage(manifest)
 
 
 def discard(folder: Folder, trials: set[str]) -> None:

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,12 @@ class Expansion:
     name: str
     stages: dict[str, Stage]
     trials: dict[str, pa.Table]
+    jobs: dict[str, Job] = field(default_factory=dict)  # Those that have been imported, by stage.
+
+    def job(self, stage: str, directory: Path) -> Job:
+        if stage not in self.jobs:
+            self.jobs[stage] = inspect_job(self.stages[stage].job, directory)
+        return self.jobs[stage]
 
 
 def _without_nones(table: dict[str, Any]) -> dict[str, Any]:
@@ -108,6 +114,7 @@ class _StageExpander:
             job_version=traits.version,
             after=self.file.after,
             resources=self.resources,
+            keep_going=self.file.keep_going,
             distributed=traits.distributed,
             typical_seconds=traits.seconds,
             preload=traits.preload,
@@ -135,7 +142,7 @@ def expand(path: Path) -> Expansion:
     if sum(sizes[name] for name in expanders) > MAX_TRIALS:
         raise BadInput(f"{path}: a sweep can have at most {MAX_TRIALS:,} trials. Shorten an axis, or split it.")
 
-    expansion = Expansion(sweep.name or path.stem, {}, {})
+    expansion = Expansion(sweep.name or path.stem, {}, {}, {name: each.job for name, each in expanders.items()})
     for name, expander in expanders.items():
         after = expander.file.after
         try:

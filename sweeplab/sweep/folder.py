@@ -20,6 +20,8 @@ MARKER = "sweep.json"
 # The markers of a submission.
 LAUNCHED = "launched"  # Its command will start no more workers.
 CANCELLED = "cancelled"  # Its workers stop, or do not start, when they see this.
+DISK_FULL = "disk-full"  # A worker could not publish. Being empty, this can still be written.
+HALTED = "halted-{stage}"  # The stage's trials all fail alike, so its workers start no more.
 
 
 def listed(directory: Path, suffix: str = "") -> list[str]:
@@ -30,10 +32,10 @@ def listed(directory: Path, suffix: str = "") -> list[str]:
         return []
 
 
-def numbered(directory: Path, suffix: str) -> list[int]:
-    """The numbers of the files that are named by one, in order."""
-    stems = (name.removesuffix(suffix) for name in listed(directory, suffix))
-    return sorted(int(stem) for stem in stems if stem.isdecimal())
+def numbered(directory: Path, *suffixes: str) -> list[int]:
+    """The numbers of the files that are named by one and end in one of the suffixes, in order."""
+    stems = (name.partition(".")[0] for name in listed(directory) if name.endswith(suffixes))
+    return sorted({int(stem) for stem in stems if stem.isdecimal()})
 
 
 class Folder:
@@ -108,6 +110,15 @@ class Folder:
     def marked(self, number: int, marker: str) -> bool:
         return (self.of_submission(number) / marker).exists()
 
+    def add_note(self, number: int, text: str) -> None:
+        """Leave a line for `status` to show. Workers that say the same share one."""
+        name = hashlib.sha256(text.encode()).hexdigest()[:16]
+        publish(self.of_submission(number) / "notes" / f"{name}.txt", text)
+
+    def notes(self, number: int) -> list[str]:
+        directory = self.of_submission(number) / "notes"
+        return [(directory / name).read_text(encoding="utf-8") for name in listed(directory)]
+
     def add_trials(self, trials: pa.Table) -> str:
         """Store a table of trials under the hash of its contents, and return that name."""
         data = parquet_bytes(trials)
@@ -116,7 +127,10 @@ class Folder:
         return name
 
     def trials(self, name: str, columns: list[str] | None = None) -> pa.Table:
-        return read_parquet(self.root / "trials" / name, columns)
+        try:
+            return read_parquet(self.root / "trials" / name, columns)
+        except Damaged as error:
+            raise Damaged(f"{error}. Remove it, and submit the sweep file again: no result is lost") from None
 
     def trial_ids(self, name: str) -> list[str]:
         if name not in self._ids:

@@ -4,8 +4,8 @@ import contextlib
 import importlib
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -34,6 +34,7 @@ class Traits:
     seconds: float | None = None
     preload: str | None = None
     check: Callable[[dict[str, Any], Setting], None] | None = None
+    fetch: Mapping[str, Callable[[Any], object]] = field(default_factory=dict)
 
 
 def job(
@@ -43,6 +44,7 @@ def job(
     seconds: float | None = None,
     preload: str | None = None,
     check: Callable[[dict[str, Any], Setting], None] | None = None,
+    fetch: Mapping[str, Callable[[Any], object]] | None = None,
 ) -> Callable[[FunctionT], FunctionT]:
     """Declare traits of a job. Optional: any function is a job.
 
@@ -50,10 +52,12 @@ def job(
     a rank for each GPU, and fresh processes for each trial. `seconds` is a trial's typical length, for
     packing trials into SLURM jobs. The module `preload` is imported once per node, before ranks are forked,
     and must not initialise CUDA. `check(params, setting)` raises ValueError to refuse a trial at submission.
+    `fetch` maps parameters to functions that download what a value names. Each is called once for each value
+    at submission, since compute nodes often have no internet.
     """
 
     def declare(function: FunctionT) -> FunctionT:
-        function.__dict__["sweeplab_traits"] = Traits(version, distributed, seconds, preload, check)
+        function.__dict__["sweeplab_traits"] = Traits(version, distributed, seconds, preload, check, fetch or {})
         return function
 
     return declare
@@ -85,7 +89,7 @@ def import_job(name: str) -> Job:
 
 
 @contextlib.contextmanager
-def _importing_from(directory: Path) -> Iterator[None]:
+def importing_from(directory: Path) -> Iterator[None]:
     """Import the directory's modules as they are now, and forget them afterwards.
 
     One Python session may submit edited code, or two projects whose modules have the same names.
@@ -121,7 +125,7 @@ def inspect_job(name: str, directory: Path) -> Job:
         return import_job(name)
     module = job_module(name)
     try:
-        with _importing_from(directory):
+        with importing_from(directory):
             return import_job(name)
     except BadInput:
         raise

@@ -1,7 +1,8 @@
 """What trials print. A process's trials share one log, in which a header starts each one's output."""
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from pathlib import Path
 
 from sweeplab.sweep.folder import Folder, listed
 
@@ -28,7 +29,19 @@ def trial_output(folder: Folder, trial: str) -> Iterator[tuple[str, str]]:
                 start = log.find(wanted, start + 1)
 
 
-def worker_output(folder: Folder, submission: int) -> Iterator[tuple[str, str]]:
-    """The path and the text of each worker's own log, which is where SLURM's messages go too."""
-    for path in sorted(folder.of_submission(submission).glob("workers/*.out")):
-        yield str(path), path.read_text(errors="replace")
+def worker_log(folder: Folder, submission: int, stage: str, worker: int | str) -> Path:
+    """A worker's own log, which is where SLURM's messages go too."""
+    return folder.of_submission(submission) / "workers" / stage / f"{worker}.out"
+
+
+def worker_output(folder: Folder, submission: int, stage: str) -> Iterator[tuple[Path, str]]:
+    for path in sorted(worker_log(folder, submission, stage, 0).parent.glob("*.out")):
+        yield path, path.read_text(errors="replace").strip()
+
+
+def last_words(folder: Folder, submission: int, stage: str, but: Container[int]) -> Iterator[str]:
+    """For each worker that has logged anything, the line most likely to say why it ended."""
+    for path, text in worker_output(folder, submission, stage):
+        if text and int(path.stem) not in but:
+            lines = text.splitlines()  # Those of srun only say that something else has ended.
+            yield next((line for line in reversed(lines) if not line.startswith("srun: ")), lines[-1])

@@ -3,11 +3,15 @@
 import contextlib
 import os
 import secrets
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+# Parquet's own checksums leave out the footer, so the footer holds one of the whole file: 8 digits after this.
+_SEAL = "crc32:"
 
 
 def sync(path: Path) -> None:
@@ -48,6 +52,9 @@ def publish_first(directory: Path, names: Iterable[str], data: bytes, *, mode: i
             sync(directory)
             return name
         return None
+    except OSError as error:
+        error.filename = error.filename or str(directory)  # A failed write does not say where.
+        raise
     finally:
         draft.unlink(missing_ok=True)
 
@@ -58,19 +65,38 @@ def publish(path: Path, data: bytes | str, *, mode: int = 0o666) -> bool:
     return publish_first(path.parent, [path.name], content, mode=mode) is not None
 
 
+def _seal(data: bytes | bytearray) -> tuple[slice, bytes]:
+    """Where a Parquet file's checksum stands, and what it should be."""
+    start, view = data.rfind(_SEAL.encode()) + len(_SEAL), memoryview(data)
+    return slice(start, start + 8), b"%08x" % zlib.crc32(view[start + 8 :], zlib.crc32(view[:start]))
+
+
 def parquet_bytes(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
-    return bytes(sink.getvalue())
+    with pq.ParquetWriter(sink, table.schema, compression="zstd") as writer:
+        writer.write_table(table)
+        writer.add_key_value_metadata({"sweeplab.checksum": _SEAL + 8 * "0"})
+    data = bytearray(sink.getvalue())
+    place, checksum = _seal(data)
+    data[place] = checksum
+    return bytes(data)
 
 
 class Damaged(OSError):
-    """A published file that cannot be read."""
+    """A published file that has gone or changed. One that merely cannot be read now is an ordinary OSError."""
+
+
+def open_parquet(path: Path) -> pq.ParquetFile:
+    """A published table, every byte of which has been checked."""
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        raise Damaged(f"{path} is missing") from None
+    place, checksum = _seal(data)
+    if data[place] != checksum:
+        raise Damaged(f"{path} is damaged")
+    return pq.ParquetFile(pa.BufferReader(data))
 
 
 def read_parquet(path: Path, columns: list[str] | None = None) -> pa.Table:
-    try:
-        with pq.ParquetFile(path, page_checksum_verification=True) as file:
-            return file.read(columns, use_threads=False)
-    except (OSError, pa.ArrowException) as error:
-        raise Damaged(f"{path} is missing or damaged ({str(error).strip()})") from None
+    return open_parquet(path).read(columns, use_threads=False)

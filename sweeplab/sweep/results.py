@@ -1,7 +1,6 @@
 """A sweep's tables as polars frames: each trial's parameters beside the rows of its one result."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import cast
 
 import polars as pl
@@ -10,8 +9,8 @@ import pyarrow.compute as pc
 
 from sweeplab.sweep.errors import BadInput, suggestion
 from sweeplab.sweep.folder import Folder
-from sweeplab.sweep.ledger import Ledger
-from sweeplab.sweep.publish import Damaged, read_parquet
+from sweeplab.sweep.ledger import Ledger, Part
+from sweeplab.sweep.publish import read_parquet
 from sweeplab.sweep.rows import stack
 from sweeplab.sweep.submission import Stage
 
@@ -87,7 +86,7 @@ class Results:
 
     def caveats(self, stage: str | None = None) -> list[str]:
         """What a reader of a stage's tables, or of every stage's, must know about them."""
-        caveats = [f"{damage}." for damage in self.ledger.damaged]
+        caveats = [f"{damage}, so the results that go with it are left out." for damage in self.ledger.damaged.values()]
         for name in self.chosen(stage):
             trials = self._ids(name)
             if missing := trials - self.ledger.done.keys():
@@ -100,28 +99,24 @@ class Results:
                 caveats.append(f"The results of {name} come from {codes} versions of the code: see trial_code.")
         return caveats
 
-    def _parts(self, stage: str) -> dict[int, list[str]]:
+    def _parts(self, stage: str) -> list[tuple[Part, list[str]]]:
         """The stage's finished trials, by the part that holds their result."""
         parts: dict[int, list[str]] = {}
         for trial in self._ids(stage):
-            if done := self.ledger.done.get(trial):
-                parts.setdefault(done.part, []).append(trial)
-        return dict(sorted(parts.items()))
+            if part := self.ledger.done.get(trial):
+                parts.setdefault(part.number, []).append(trial)
+        return [(self.ledger.done[trials[0]], trials) for _, trials in sorted(parts.items())]
 
     def table_names(self, stage: str) -> list[str]:
         """The tables that the stage's finished trials have logged."""
-        return sorted({name for part in self._parts(stage) for name in self.ledger.tables_of(part)})
+        return sorted({name for part, _ in self._parts(stage) for name in part.tables})
 
     def _pieces(self, stage: str, table: str, columns: list[str] | None = None) -> Iterator[pa.Table]:
         """A table's rows without the parameters, a file at a time. A trial's rows are all in one piece."""
-        for part, trials in self._parts(stage).items():
-            file: Path | None = self.ledger.part(part) if table == RESULTS else self.ledger.tables_of(part).get(table)
-            try:
-                if file is not None:
-                    rows = read_parquet(file, columns)
-                    yield rows.filter(pc.is_in(rows["trial_id"], pa.array(trials)))
-            except Damaged as error:
-                raise Damaged(f"{error}. Remove {self.ledger.part(part)}, and resume to redo its trials") from None
+        for part, trials in self._parts(stage):
+            if file := self.ledger.part(part.number) if table == RESULTS else part.tables.get(table):
+                rows = read_parquet(file, columns)
+                yield rows.filter(pc.is_in(rows["trial_id"], pl.Series(trials).to_arrow().cast(pa.string())))
 
     def batches(self, stage: str, table: str, columns: list[str], size: int) -> Iterator[pl.DataFrame]:
         """These columns of a table, where it has them, in frames of whole trials and about `size` rows."""
@@ -145,7 +140,7 @@ class Results:
         if table != RESULTS:
             return joined
         artifacts = pl.lit(f"{self._folder.root}/") + pl.col("trial_artifacts")
-        joined = joined.drop("trial_error").with_columns(trial_artifacts=artifacts)
+        joined = joined.drop("trial_error", "trial_exhausted").with_columns(trial_artifacts=artifacts)
         last = [name for name in joined.columns if name.startswith("trial_") and name != "trial_id"]
         return joined[[name for name in joined.columns if name not in last] + last]
 

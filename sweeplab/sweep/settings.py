@@ -39,6 +39,19 @@ def megabytes(size: str) -> int:
     return math.ceil(float(match[1]) * {"M": 1, "G": 2**10, "T": 2**20}[match[2]])
 
 
+def as_duration(length: float) -> str:
+    """So many seconds, rounded up, as a sweep file would give them."""
+    whole = math.ceil(length)
+    unit, size = next((u, s) for u, s in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)) if whole % s == 0)
+    return f"{whole // size}{unit}"
+
+
+def as_memory(size: float) -> str:
+    """So many megabytes, rounded up, as a sweep file would give them."""
+    whole = math.ceil(size)
+    return f"{whole}M" if whole % 1024 else f"{whole // 1024}G"
+
+
 Duration = Annotated[str, AfterValidator(lambda text: seconds(text) and text)]
 Memory = Annotated[str, AfterValidator(lambda text: megabytes(text) and text)]
 

@@ -1,42 +1,16 @@
-"""The state of every trial, derived from the folder and from which workers are alive. Never stored."""
+"""What `status` says of a sweep: counts, causes, waits and the time left."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from sweeplab.sweep.checkpoints import sealed
-from sweeplab.sweep.claims import Claim, Claims
-from sweeplab.sweep.folder import Folder
-from sweeplab.sweep.ledger import Ledger
-from sweeplab.sweep.submission import Submission
+from sweeplab.sweep.folder import CANCELLED, DISK_FULL, HALTED
+from sweeplab.sweep.logs import last_words
+from sweeplab.sweep.survey import Survey
 
 STATES = ("done", "failed", "running", "queued", "blocked", "todo")
-UNDER_WAY = ("running", "queued")
-NOBODY = -1  # The worker of trials that are not claimed yet.
-
-
-class Lineage(NamedTuple):
-    """The ids of a stage's trials, and of the parent of each."""
-
-    ids: list[str]
-    parents: list[str | None]
-
-
-class LiveWorker(NamedTuple):
-    stage: str
-    worker: int
-    running: bool  # Otherwise it waits for its turn.
-    name: str  # What its backend calls it.
-
-
-@dataclass
-class Activity:
-    """What is still alive of one submission."""
-
-    workers: list[LiveWorker] = field(default_factory=list)
-    launching: bool = False  # The submitting command may still start workers.
-    unknown: str | None = None  # Why there is no answer. Unknown is not dead.
 
 
 @dataclass(frozen=True)
@@ -62,7 +36,7 @@ class Counts:
 
 @dataclass(frozen=True)
 class Cause:
-    """The failed trials of a stage that share an error."""
+    """The failed trials of a stage that share a kind of error. `error` is that of `example`."""
 
     stage: str
     error: str
@@ -71,90 +45,85 @@ class Cause:
 
 
 @dataclass(frozen=True)
+class Wait:
+    """The jobs of a stage that the scheduler holds back for one reason."""
+
+    stage: str
+    reason: str
+    jobs: int
+
+
+@dataclass(frozen=True)
 class Status(Counts):
     stages: dict[str, Counts] = field(default_factory=dict)
     failures: list[Cause] = field(default_factory=list)
+    waits: list[Wait] = field(default_factory=list)
+    seconds_left: dict[str, float] = field(default_factory=dict)  # By stage, without time spent in the queue.
     notes: list[str] = field(default_factory=list)
 
 
-class Survey:
-    """The states of the trials of some stages, which must come parents first."""
+def count(survey: Survey, stage: str | None = None) -> Counts:
+    """Of one stage, or of the whole sweep, where a trial that is in two stages counts once."""
+    if stage is None:
+        total, states = survey.total, Counter(survey.unfinished.values())
+    else:
+        total, states = len(survey.ids(stage)), Counter(filter(None, map(survey.unfinished.get, survey.ids(stage))))
+    return Counts(total, total - states.total(), **states)
 
-    def __init__(
-        self, ledger: Ledger, submissions: list[Submission], activities: dict[int, Activity], stages: dict[str, Lineage]
-    ) -> None:
-        self.ledger, self.submissions, self.activities, self._stages = ledger, submissions, activities, stages
-        self.unfinished = {t: "todo" for ids, _ in stages.values() for t in ids if t not in ledger.done}
-        self.owners: dict[str, tuple[Submission, str]] = {}  # The last submission to list a trial, and its stage.
-        self.doubts: list[str] = []
-        parents = {
-            trial: parent
-            for ids, parent_ids in stages.values()
-            for trial, parent in zip(ids, parent_ids, strict=True)
-            if parent in self.unfinished and trial in self.unfinished
-        }
-        for submission in reversed(submissions):
-            for stage in submission.work:
-                if len(self.owners) < len(self.unfinished):
-                    self._read_work(ledger.folder, submission, stage, parents)
-        for trial, parent in parents.items():
-            if (above := self.unfinished[parent]) not in UNDER_WAY:
-                self.unfinished[trial] = "todo" if above == "todo" else "blocked"
 
-    def _read_work(self, folder: Folder, submission: Submission, stage: str, waiting: dict[str, str]) -> None:
-        work, activity = submission.work[stage], self.activities[submission.number]
-        ids = folder.trial_ids(work.trials)
-        workers = {worker.worker: worker for worker in activity.workers if worker.stage == stage}
-        unsure = activity.launching or bool(activity.unknown)  # There may be workers that we have not heard of.
-        claims = Claims(folder, submission.number, stage)
-        free_slots = {index: work.slots for index, worker in workers.items() if worker.running}
-        for claim in [*(claims.read() if workers else ()), Claim(NOBODY, claims.end, len(ids))]:
-            alive = unsure or (bool(workers) if claim.worker == NOBODY else claim.worker in workers)
-            for trial in ids[claim.start : claim.stop]:
-                if trial not in self.unfinished or trial in self.owners:
-                    continue
-                self.owners[trial] = submission, stage
-                if (failure := self.ledger.failures.get(trial)) and failure.submission >= submission.number:
-                    self.unfinished[trial] = "failed"
-                elif free_slots.get(claim.worker) and trial not in waiting:  # A worker goes in order.
-                    free_slots[claim.worker] -= 1
-                    self.unfinished[trial] = "running"
-                elif alive:
-                    self.unfinished[trial] = "queued"
-                    if activity.unknown and activity.unknown not in self.doubts:
-                        self.doubts.append(activity.unknown)
+def _causes(survey: Survey, stage: str) -> list[Cause]:
+    failures, kinds = survey.ledger.failures, dict[str, list[str]]()
+    for trial in survey.in_state("failed", stage) if failures else ():
+        kinds.setdefault(failures[trial].kind, []).append(trial)
+    return [Cause(stage, failures[trials[0]].cause, len(trials), trials[0]) for trials in kinds.values()]
 
-    def ids(self, stage: str) -> list[str]:
-        return self._stages[stage].ids
 
-    def under_way(self) -> bool:
-        return any(state in UNDER_WAY for state in self.unfinished.values())
+def _seconds_left(survey: Survey, stage: str, counts: Counts) -> float | None:
+    """By the length of the stage's finished trials, or else by the pace of its checkpoints."""
+    if not counts.running + counts.queued:
+        return None
+    begun = survey.checkpoints(stage)
+    progress = sum(checkpoint.progress or 0 for checkpoint in begun)
+    each = survey.ledger.mean_seconds(survey.ids(stage))
+    if each is None and progress:
+        each = sum(checkpoint.seconds for checkpoint in begun if checkpoint.progress) / progress
+    planned = next((s.work[stage].at_once for s in reversed(survey.submissions) if stage in s.work), 1)
+    return each and each * (counts.running + counts.queued - progress) / (counts.running or min(planned, counts.queued))
 
-    def in_state(self, state: str, stage: str) -> Iterator[str]:
-        return (trial for trial in self.ids(stage) if self.unfinished.get(trial, "done") == state)
 
-    def progress(self, stage: str) -> float:
-        """The trials' worth of work that the stage's running trials have in their checkpoints."""
-        newest = (next(sealed(self.ledger.folder, trial), None) for trial in self.in_state("running", stage))
-        return sum(checkpoint.progress or 0 for checkpoint in newest if checkpoint)
+def _stops(survey: Survey) -> Iterator[str]:
+    """Why trials that were submitted are neither finished nor under way."""
+    folder = survey.ledger.folder
+    owners = {survey.owners.get(trial) for trial, state in survey.unfinished.items() if state == "todo"}
+    for number, stage in sorted(filter(None, owners)):
+        if folder.marked(number, DISK_FULL):
+            yield f"The disk of {folder.root} filled up, or its quota did. Make room, then resume."
+        elif folder.marked(number, CANCELLED):
+            yield f"Submission {number} was cancelled."
+        elif not folder.marked(number, HALTED.format(stage=stage)):
+            alive = {worker.worker for worker in survey.activities[number].workers if worker.stage == stage}
+            kinds = {re.sub(r"\d+", "0", line): line for line in last_words(folder, number, stage, but=alive)}
+            yield from (f"A worker of {stage} ended with: {line}" for line in kinds.values())
 
-    def _causes(self, stage: str) -> list[Cause]:
-        groups: dict[str, list[str]] = {}
-        for trial in self.in_state("failed", stage) if self.ledger.failures else ():
-            groups.setdefault(self.ledger.failures[trial].cause, []).append(trial)
-        return [Cause(stage, error, len(trials), trials[0]) for error, trials in groups.items()]
 
-    def _counts(self, ids: list[str]) -> dict[str, int]:
-        states = Counter(filter(None, map(self.unfinished.get, ids)))
-        return {"total": len(ids), "done": len(ids) - states.total(), **states}
-
-    def status(self) -> Status:
-        distinct = list({trial for stage in self._stages for trial in self.ids(stage)})
-        causes = [cause for stage in self._stages for cause in self._causes(stage)]
-        return Status(
-            **self._counts(distinct),
-            stages={stage: Counts(**self._counts(self.ids(stage))) for stage in self._stages},
-            failures=sorted(causes, key=lambda cause: -cause.trials),
-            notes=[f"Trials counted as queued may not be: {doubt}" for doubt in self.doubts]
-            + [f"{damage}. Results that only it held count as missing." for damage in self.ledger.damaged],
-        )
+def status(survey: Survey) -> Status:
+    stages = {stage: count(survey, stage) for stage in survey.stages}
+    workers = [worker for activity in survey.activities.values() for worker in activity.workers]
+    waits = Counter((worker.stage, worker.reason) for worker in workers if not worker.running)
+    left = {stage: _seconds_left(survey, stage, counts) for stage, counts in stages.items()}
+    latest = [each.number for each in survey.submissions if each.work][-1:]
+    concerned = sorted({*latest, *(number for number, _ in set(survey.owners.values()))})
+    notes = [
+        *(f"Trials counted as queued may not be: {doubt}" for doubt in survey.doubts),
+        *(f"{damage}. Resume to redo the trials that go with it." for damage in survey.ledger.damaged.values()),
+        *(note for number in concerned for note in survey.ledger.folder.notes(number)),
+        *_stops(survey),
+    ]
+    return Status(
+        **count(survey).as_dict(),
+        stages=stages,
+        failures=sorted((cause for stage in stages for cause in _causes(survey, stage)), key=lambda c: -c.trials),
+        waits=[Wait(*key, jobs) for key, jobs in waits.items()],
+        seconds_left={stage: seconds for stage, seconds in left.items() if seconds is not None},
+        notes=list(dict.fromkeys(notes)),
+    )

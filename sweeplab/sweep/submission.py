@@ -49,6 +49,7 @@ class Stage(Record):
     job_version: int
     after: str | None
     resources: Resources
+    keep_going: bool
     distributed: bool
     typical_seconds: float | None
     preload: str | None
@@ -62,11 +63,17 @@ class Work(Record):
 
     trials: str = ""  # The name of its table under trials/, once stored.
     count: int
+    resources: Resources  # The stage's, but raised where trials have run out.
+    scouts: int = 0  # If so many trials at its head all fail alike, the rest are not started.
     workers: int
     slots: int  # Trials that each worker runs at once.
     minutes: int | None = None  # The time limit of each worker.
     waits_for: list[str] = Field(default_factory=list)  # Stages of this submission that run its trials' parents.
     waits_for_workers: list[str] = Field(default_factory=list)  # The backend's names of earlier workers that do.
+
+    @property
+    def at_once(self) -> int:
+        return self.workers * self.slots
 
 
 class Options(Record):
@@ -113,7 +120,5 @@ class Submission(Record):
         return re.sub(r"[^\w.-]", "_", f"{self.name[:40]}-{self.number}-{stage}-{self.token}")
 
     def summary(self) -> str:
-        stages = (
-            f"{work.count:,} of {name} ({work.workers * work.slots} at a time)" for name, work in self.work.items()
-        )
+        stages = (f"{work.count:,} of {name} ({work.at_once} at a time)" for name, work in self.work.items())
         return f"Submission {self.number}, on {self.options.on}. Trials to run: {', '.join(stages)}."

@@ -1,9 +1,10 @@
 """The shape of a sweep file."""
 
+import math
 import re
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import AfterValidator, Field, PositiveInt, field_validator, model_validator
 
 from sweeplab.sweep.errors import suggestion
 from sweeplab.sweep.settings import Duration, Memory, Settings
@@ -17,10 +18,10 @@ def plain_name(name: str) -> str:
 
 
 class Resources(Settings):
-    """What one trial needs. `gpus`, `cpus`, `memory` and `ranks` are per node."""
+    """What one trial needs. `gpus`, `cpus`, `memory` and `ranks` are per node. `gpus` may be a share of one."""
 
     nodes: PositiveInt = 1
-    gpus: NonNegativeInt = 0
+    gpus: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0
     cpus: PositiveInt | None = None
     ranks: PositiveInt | None = None
     memory: Memory | None = None
@@ -28,14 +29,29 @@ class Resources(Settings):
 
     @model_validator(mode="after")
     def _ranks_share_gpus_evenly(self) -> Self:
-        if self.gpus and self.ranks and self.gpus % self.ranks:
-            raise ValueError(f"{self.ranks} ranks cannot split {self.gpus} GPUs. Leave ranks out, or lower it")
+        if self.gpus % 1 and (self.gpus > 1 or self.world_size > 1):
+            raise ValueError("only a trial of one rank can share a GPU. Give a whole number of gpus, or less than 1")
+        if self.ranks and self.whole_gpus % self.ranks:
+            raise ValueError(f"{self.ranks} ranks cannot split {self.gpus:g} GPUs. Leave ranks out, or lower it")
         return self
 
     def resolved(self, distributed: bool) -> Self:
         """With the defaults filled in: a rank for each GPU of a distributed job, and a CPU for each rank."""
-        ranks = self.ranks or (max(self.gpus, 1) if distributed else 1)
+        ranks = self.ranks or (max(self.whole_gpus, 1) if distributed else 1)
         return self.model_copy(update={"ranks": ranks, "cpus": self.cpus or ranks})
+
+    @property
+    def whole_gpus(self) -> int:
+        """The GPUs that a trial sees on each node."""
+        return math.ceil(self.gpus)
+
+    @property
+    def trials_per_gpu(self) -> int:
+        return int(1 / self.gpus + 1e-9) if 0 < self.gpus < 1 else 1
+
+    def gpus_for(self, trials: int) -> int:
+        """The GPUs per node that so many trials need at once."""
+        return math.ceil(trials / self.trials_per_gpu) * self.whole_gpus
 
     @property
     def ranks_per_node(self) -> int:
@@ -59,6 +75,7 @@ class StageFile(Settings):
     arms: dict[str, dict[str, Any]] = Field(default_factory=dict)
     exclude: list[dict[str, Any]] = Field(default_factory=list)
     resources: Resources = Field(default_factory=Resources)
+    keep_going: bool = False
 
     @field_validator("grid", mode="before")
     @classmethod

@@ -1,3 +1,4 @@
+import json
 import re
 
 import polars as pl
@@ -39,7 +40,9 @@ def test_login_node_commands_import_no_torch(project, slurm):
     held = project.write("site.toml", "sbatch.hold = true")
     env = {"PYTHONPATH": str(project.root / "traps")}
     assert "sweeplab status out" in project.submit(*ON_SLURM[:3], held, env=env)
-    assert project.counts() == {"queued": 2}
+    status = json.loads(project.run("status", "out", "--json", env=env))
+    counts = {"total": 2, "done": 0, "failed": 0, "running": 0, "queued": 2, "blocked": 0, "todo": 0}
+    assert counts.items() <= status.items() and status["stages"]["train"] == counts | {"total": 1, "queued": 1}
     for command in ("status", "results", "analyze", "logs", "resume", "cancel"):
         project.run(command, "out", env=env)
     assert project.counts() == {"todo": 2}

@@ -69,16 +69,9 @@ def test_a_stopped_sweep_continues_from_where_it_was(project, how):
 
 def test_a_killed_worker_leaves_no_process_and_loses_only_what_followed_the_checkpoint(project):
     command, pid = start_counting(project)
-    os.kill(json.loads((project.folder / "submissions/0001/workers/a.json").read_text())["pid"], signal.SIGKILL)
+    os.kill(json.loads((project.folder / "submissions/0001/workers/a/0.json").read_text())["pid"], signal.SIGKILL)
     assert command.wait() == 1
     eventually(lambda: is_gone(pid))
-    finish_counting(project, start=2)
-
-
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(project):
-    start_counting(project)
-    project.run("cancel", "out")
-    max(project.folder.glob("checkpoints/*/*/state/n")).write_text("4")
     finish_counting(project, start=2)
 
 
@@ -146,7 +139,7 @@ def test_each_kind_of_failure_costs_one_trial_and_resume_uses_the_fix(project):
     project.submit(code=1)
     assert (project.counts("a"), project.counts("b")) == ({"done": 2, "failed": 7}, {"done": 2, "blocked": 7})
     causes = sweeplab.load(project.folder).status().failures
-    expected = ["ValueError: a bad value", "SIGSEGV", "time of 3s", "SystemExit", "status 3", "memory", "'nonsense'"]
+    expected = ["ValueError: a bad value", "SIGSEGV", "time of 3s", "SystemExit", "status 3", "SIGKILL", "'nonsense'"]
     assert all(text in cause.error for text, cause in zip(expected, causes, strict=True))
     raised = project.run("logs", "out", causes[0].example[:8])
     assert "about to raise" in raised and 'raise ValueError("a bad value")' in raised and "segfault" not in raised

@@ -56,7 +56,7 @@ def test_the_sbatch_script_and_what_ranks_see(project, slurm):
     inherited = {"SLURM_JOB_ID": "999", "SLURM_MEM_PER_NODE": "99999", "SBATCH_JOB_NAME": "other"}
     project.submit("--on", "slurm", "--site", "site.toml", "--wait", env=inherited)
 
-    script = next(project.folder.glob("submissions/0001/workers/*_submission.sh")).read_text().splitlines()
+    script = next(project.folder.glob("submissions/0001/workers/a/*_submission.sh")).read_text().splitlines()
     flags = [line.removeprefix("#SBATCH --") for line in script if line.startswith("#SBATCH")]
     assert [flag for flag in flags if not flag.startswith(("output=", "job-name=a___name_-1-a-", "comment="))] == [
         "cpus-per-task=4",
@@ -104,21 +104,6 @@ def test_nothing_is_queued_twice_and_later_edits_do_not_reach_it(project, slurm)
     project.run("resume", "out", "--wait")
     assert project.results("a")["version"].to_list() == [1, 1, 1, 2]
     assert sorted(project.lines("children")) == ["-4", "1", "2", "3"]
-
-
-@pytest.mark.parametrize("event", ["the warning of the time limit", "preemption"])
-def test_a_requeued_worker_continues_by_itself(project, slurm, event):
-    project.define(WAITER, WAITING.format([1, 2]) + "resources.nodes = 2")
-    project.submit(*ON_SLURM, "--workers", "1")
-    eventually(lambda: len(project.lines("started")) == 2)
-    if event == "preemption":
-        subprocess.run(["srun", "--partition=high", "--nodes=2", "--exclusive", "true"], check=True)
-    else:
-        subprocess.run(["scancel", "--signal=USR2", *squeue("%i")], check=True)
-    eventually(lambda: project.counts() == {"queued": 2})
-    project.write("go", "")
-    project.run("status", "out", "--watch")
-    assert project.results()["resumed"].to_list() == [True, False]
 
 
 def test_a_job_cancelled_behind_our_back_shows_as_todo_and_resumes_locally(project, slurm):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from sweeplab.sweep.claims import Claims
 from sweeplab.sweep.folder import Folder
 from sweeplab.sweep.ledger import Ledger, Outcome
-from sweeplab.sweep.publish import parquet_bytes, publish
+from sweeplab.sweep.publish import Damaged, parquet_bytes, publish, read_parquet
 from sweeplab.sweep.rows import stack, to_rows, to_table
 
 
@@ -44,7 +44,7 @@ def test_the_first_result_stands_whatever_comes_later(tmp_path):
     ledger.publish([Outcome("t", "failed", error="Boom")], 1, "code")
     ledger.publish([Outcome("t", "first")], 2, "code")
     ledger.publish([Outcome("t", "zombie")], 1, "code")
-    assert ledger.refresh().done["t"].attempt == "first"
+    assert ledger.refresh().done["t"].submission == 2
 
 
 def test_a_damaged_part_is_named_and_not_read(tmp_path):
@@ -53,7 +53,7 @@ def test_a_damaged_part_is_named_and_not_read(tmp_path):
         ledger.publish([Outcome(trial, "attempt")], 1, "code")
     ledger.part(1).write_bytes(ledger.part(1).read_bytes()[:-100] + bytes(100))
     assert list(ledger.refresh().done) == ["b"]
-    assert "000001.parquet" in ledger.damaged[0]
+    assert "000001.parquet" in ledger.damaged[1]
 
 
 def test_what_jobs_commonly_return():
@@ -82,3 +82,14 @@ def test_no_value_is_lost_to_a_clash_of_types(batches):
     assert parquet_bytes(table)
     for original, stored in zip((value for batch in batches for value in batch), table["v"].to_pylist(), strict=True):
         assert stored == original or stored == str(original) or float(stored) == original
+
+
+@given(st.integers(0, 10**6), st.integers(1, 255))
+def test_any_changed_byte_is_noticed(tmp_path_factory, place, change):
+    data, path = bytearray(parquet_bytes(pa.table({"crc32:": ["crc32:00000000"]}))), tmp_path_factory.mktemp("f") / "t"
+    path.write_bytes(data)
+    assert read_parquet(path)["crc32:"].to_pylist() == ["crc32:00000000"]
+    data[place % len(data)] ^= change
+    path.write_bytes(data)
+    with pytest.raises(Damaged):
+        read_parquet(path)
