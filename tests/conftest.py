@@ -9,6 +9,7 @@ import pytest
 from harness import REPOSITORY, Project, eventually, squeue, unavailable
 from hypothesis import settings
 
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of the many commands would compile the package again.
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("seeded")
 

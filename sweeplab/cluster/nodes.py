@@ -31,8 +31,8 @@ class RemoteRanks:
         with contextlib.suppress(OSError):  # A lost node shows in the reports.
             self._connection.send((method, argument))
 
-    def start(self, attempt: Attempt) -> None:
-        self._call("start", attempt)
+    def start(self, batch: list[Attempt]) -> None:
+        self._call("start", batch)
 
     def order(self, order: Order) -> None:
         self._call("order", order)

@@ -7,13 +7,15 @@ import fcntl
 import json
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
+import time
 import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from sweeplab.cluster import memory
 from sweeplab.cluster.signals import restore_stop_signals
@@ -26,13 +28,16 @@ from sweeplab.sweep.ledger import Outcome
 from sweeplab.sweep.rows import to_rows
 from sweeplab.sweep.submission import Stage
 
+BATCH_SECONDS = 0.02  # After this long, a rank begins no more of the attempts that it was sent together.
+
 
 class Event(enum.IntEnum):
     """What a rank tells its worker."""
 
     LISTENING = enum.auto()  # The job reads its stop flag, so it is worth waiting for.
     AT_BARRIER = enum.auto()
-    ENDED = enum.auto()
+    RETURNED = enum.auto()
+    FAILED = enum.auto()
 
 
 class Order(enum.IntEnum):
@@ -42,11 +47,14 @@ class Order(enum.IntEnum):
     LEAVE_BARRIER = enum.auto()
 
 
-class Report(NamedTuple):
-    attempt: str
+@dataclass
+class Report:
+    batch: str  # The name of its first attempt.
     rank: int
     event: Event
-    outcome: Outcome | None = None  # With ENDED. None if the job stopped when it was asked to.
+    outcome: Outcome | None = None  # With RETURNED. None if the job stopped when it was asked to.
+    more: bool = False  # With RETURNED: the rank goes on to the batch's next attempt.
+    error: tuple[str, str | None] = ("", None)  # With FAILED: the cause, and the resource that ran out.
 
 
 @dataclass(frozen=True)
@@ -63,11 +71,12 @@ class _Rank:
     def __init__(self, connection: Connection, setup: RankSetup) -> None:
         self._connection, self._setup, self._folder = connection, setup, Folder(setup.root)
         self._job: Job | None = None
-        self._attempt = ""
+        self._directory = str(setup.directory if setup.directory.is_dir() else setup.root)
+        self._batch = ""
         self._listening = self._stop = False
 
-    def _report(self, event: Event, outcome: Outcome | None = None) -> None:
-        self._connection.send(Report(self._attempt, self._setup.rank, event, outcome))
+    def _report(self, event: Event) -> None:
+        self._connection.send(Report(self._batch, self._setup.rank, event))
 
     def stop_requested(self) -> bool:
         if not self._listening:
@@ -97,7 +106,7 @@ class _Rank:
         setup = self._setup
         if attempt.rendezvous:
             os.environ.update(MASTER_ADDR=attempt.rendezvous[0], MASTER_PORT=str(attempt.rendezvous[1]))
-        os.chdir(setup.directory if setup.directory.is_dir() else setup.root)
+        os.chdir(self._directory)
         job = self._job = self._job or import_job(setup.stage.job)
         arguments = self._arguments(job, attempt)
         context = Context(self._folder, attempt, setup.rank, setup.stage.resources.world_size, self)
@@ -106,22 +115,32 @@ class _Rank:
         returned = job.function(**arguments)
         return context.conclude(to_rows(returned if setup.rank == 0 else None))
 
-    def run(self, attempt: Attempt) -> None:
-        self._attempt, self._listening = attempt.name, False
+    def _run(self, attempt: Attempt) -> Report:
+        self._listening = False
         try:
             os.write(1, logs.header(attempt.trial, attempt.name, self._setup.rank))
-            outcome = self._call(attempt)
+            report = Report(self._batch, self._setup.rank, Event.RETURNED, self._call(attempt))
         except BaseException as error:  # sys.exit too: a trial that exits has no result.
             frames = error.__traceback__
             while frames and frames.tb_frame.f_globals is globals():
                 frames = frames.tb_next
             text = "".join(traceback.format_exception(type(error), error, frames))
             exhausted = "memory" if isinstance(error, MemoryError) else None
-            outcome = Outcome(attempt.trial, attempt.name, error=text, exhausted=exhausted)
+            report = Report(self._batch, self._setup.rank, Event.FAILED, error=(text, exhausted))
         with contextlib.suppress(OSError, ValueError):  # A full disk, or a stream that the job closed.
             sys.stdout.flush()
-            print(outcome.error if outcome and outcome.error else "", end="", file=sys.stderr, flush=True)
-        self._report(Event.ENDED, outcome)
+            sys.stderr.write(report.error[0])
+            sys.stderr.flush()
+        return report
+
+    def run(self, batch: list[Attempt]) -> None:
+        self._batch, deadline = batch[0].name, time.monotonic() + BATCH_SECONDS
+        for attempt in batch:
+            report = self._run(attempt)
+            report.more = attempt is not batch[-1] and report.outcome is not None and time.monotonic() < deadline
+            self._connection.send_bytes(pickle.dumps(report))
+            if not report.more:
+                return
 
 
 def _die_with_worker() -> None:
@@ -160,5 +179,5 @@ def serve(connection: Connection, setup: RankSetup) -> None:
             message = connection.recv()
         except (EOFError, ConnectionResetError):
             return
-        if isinstance(message, Attempt):
+        if isinstance(message, list):
             rank.run(message)

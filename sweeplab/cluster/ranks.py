@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import multiprocessing.forkserver
 import os
+import select
 import signal
 import sys
 import time
@@ -17,7 +18,6 @@ from typing import Protocol, TypeAlias
 from sweeplab.cluster import memory
 from sweeplab.cluster.rank import Event, Order, RankSetup, Report, serve
 from sweeplab.sweep.context import Attempt
-from sweeplab.sweep.ledger import Outcome
 from sweeplab.sweep.settings import megabytes
 from sweeplab.sweep.submission import Stage
 
@@ -32,7 +32,7 @@ _forks = multiprocessing.get_context("forkserver")
 class Ranks(Protocol):
     """A trial's ranks on one node, this one or another."""
 
-    def start(self, attempt: Attempt) -> None: ...
+    def start(self, batch: list[Attempt]) -> None: ...
 
     def order(self, order: Order) -> None: ...
 
@@ -82,7 +82,7 @@ class LocalRanks:
     def __init__(self, setups: list[RankSetup]) -> None:
         self._setups = setups
         self._live: dict[int, tuple[BaseProcess, Connection]] = {}
-        self._attempt: Attempt | None = None
+        self._batch = ""
         self._memory = setups[0].stage.resources.memory
 
     def _fork(self, setup: RankSetup) -> tuple[BaseProcess, Connection]:
@@ -92,19 +92,19 @@ class LocalRanks:
             process.start()
         return process, ours
 
-    def start(self, attempt: Attempt) -> None:
-        self._attempt = attempt
+    def start(self, batch: list[Attempt]) -> None:
+        self._batch = batch[0].name
         try:
             for _, connection in self._live.values():
-                connection.send(attempt)
+                connection.send(batch)
         except OSError:  # It died between trials, which is not this trial's failure.
             self.end(at_once=True)
         if not self._live:
             self._kernel_kills, self._next_weighing = memory.kernel_kills(), time.monotonic() + WEIGHING_SECONDS
             self._live = {setup.rank: self._fork(setup) for setup in self._setups}
-            self.order(attempt)
+            self.order(batch)
 
-    def order(self, order: Order | Attempt) -> None:
+    def order(self, order: Order | list[Attempt]) -> None:
         for _, connection in self._live.values():
             with contextlib.suppress(OSError):  # A death shows in the reports.
                 connection.send(order)
@@ -124,9 +124,7 @@ class LocalRanks:
         return [each for process, connection in self._live.values() for each in (connection, process.sentinel)]
 
     def _failure(self, rank: int, error: str, exhausted: str | None) -> Report:
-        assert self._attempt is not None
-        outcome = Outcome(self._attempt.trial, self._attempt.name, error=error, exhausted=exhausted)
-        return Report(self._attempt.name, rank, Event.ENDED, outcome)
+        return Report(self._batch, rank, Event.FAILED, error=(error, exhausted))
 
     def _overweight(self) -> bool:
         """Checked here because SLURM's limit is the whole job's, which other trials and the worker share."""
@@ -137,18 +135,20 @@ class LocalRanks:
         return over
 
     def reports(self, ready: Container[object]) -> list[Report]:
-        if self._overweight():
-            error = f"The trial ran out of memory: it held more than its resources.memory of {self._memory}."
-            return [self._failure(min(self._live), error, "memory")]
         reports: list[Report] = []
         for rank, (process, connection) in list(self._live.items()):
-            if connection in ready:
-                with contextlib.suppress(EOFError, OSError):
-                    reports.append(connection.recv())
-                    continue
-            elif process.sentinel not in ready:
+            if connection not in ready and process.sentinel not in ready:
                 continue
+            (unread := select.poll()).register(connection, select.POLLIN)
+            with contextlib.suppress(EOFError, OSError):
+                while unread.poll(0):
+                    reports.append(connection.recv())
+                if process.sentinel not in ready:
+                    continue
             reports.append(self._failure(rank, *_cause_of_death(process, self._kernel_kills)))
             _kill(process)
             del self._live[rank]
+        if self._overweight():
+            error = f"The trial ran out of memory: it held more than its resources.memory of {self._memory}."
+            reports.append(self._failure(min(self._live), error, "memory"))
         return reports

@@ -17,5 +17,5 @@ if module := os.environ.pop("SWEEPLAB_PRELOAD", ""):
     except Exception:  # The trials meet the same error, and report it as theirs.
         traceback.print_exc()
     del sys.path[0]
-    importlib.import_module("sweeplab.sweep.rows").warm_arrow()
+    importlib.import_module("pyarrow").array([0])  # The first conversion imports pandas, where that is installed.
 gc.freeze()  # Otherwise each fork's first collection would copy every page of these imports.

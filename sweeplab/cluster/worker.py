@@ -3,9 +3,12 @@
 import contextlib
 import errno
 import ipaddress
+import itertools
 import secrets
 import socket
+import sys
 import time
+from collections import deque
 from collections.abc import Iterator
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -24,11 +27,18 @@ from sweeplab.sweep.context import Attempt
 from sweeplab.sweep.folder import CANCELLED, DISK_FULL, HALTED, Folder, numbered
 from sweeplab.sweep.ledger import Ledger, Outcome
 from sweeplab.sweep.publish import publish
-from sweeplab.sweep.rows import warm_arrow
 from sweeplab.sweep.settings import as_memory
 
 PUBLISH_SECONDS = 1.0
 TICK_SECONDS = 0.1
+
+
+class _WithoutPandas:
+    """Arrow imports pandas wherever it is installed, which would cost a worker 0.3 s and 50 MB for nothing."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
 
 
 class Worker:
@@ -81,7 +91,7 @@ class Worker:
         return self._placement.restarts - 1 - max(numbered(self._progress, ""), default=-1)
 
     def _supervise(self, slots: list[Slot], feed: Iterator[Attempt], scouts: Scouts) -> None:
-        due, judging = 0.0, False
+        due, judging, returned = 0.0, False, deque[Attempt]()
         while True:
             if judging or time.monotonic() >= due:
                 self._publish()
@@ -92,21 +102,24 @@ class Worker:
                 if self._marked(CANCELLED):
                     self._stop.set()
                 if self._marked(HALTED.format(stage=self._name)):
-                    feed = iter(())
+                    feed, returned = iter(()), deque()
                 due, judging = time.monotonic() + PUBLISH_SECONDS, False
-            for slot in slots:
-                if slot.attempt is None and not self._stop and (attempt := next(feed, None)):
-                    slot.start(attempt)
+            for slot in (slot for slot in slots if slot.attempt is None and not self._stop):
+                batch = [returned.popleft() for _ in range(min(slot.appetite, len(returned)))]
+                if batch := batch or list(itertools.islice(feed, slot.appetite)):
+                    slot.start(batch)
             busy = [slot for slot in slots if slot.attempt]
             if not busy:
                 return
             ready = wait([each for slot in busy for each in slot.waitables()], TICK_SECONDS)
             for slot in busy:
-                outcome = slot.advance(ready, self._stop.since)
-                # What breaks while everything is being stopped is not the trial's failure.
-                if outcome and not (outcome.error and self._stop):
-                    self._finished.append(outcome)
-                    judging |= scouts.concerns(outcome)
+                for outcome in slot.advance(ready, self._stop.since):
+                    # What breaks while everything is being stopped is not the trial's failure.
+                    if not (outcome.error and self._stop):
+                        self._finished.append(outcome)
+                        judging |= scouts.concerns(outcome)
+                if slot.attempt is None:
+                    returned += slot.unstarted
 
     def _lead(self, invitation: Path) -> None:
         placement, slots = self._placement, list[Slot]()
@@ -130,11 +143,11 @@ class Worker:
         number, placement = self._submission.number, self._placement
         name = f"{self._name}-{placement.worker}-{placement.restarts}.json"
         invitation = self._folder.of_submission(number) / "invitations" / name
+        sys.meta_path.insert(0, _WithoutPandas())  # type: ignore[arg-type]
         try:
             self._folder.logs.mkdir(exist_ok=True)
             warm_up(self._stage, self._folder.code / self._submission.code / USER)
             if placement.node == 0:
-                warm_arrow()  # While the template starts.
                 self._lead(invitation)
             else:
                 ignore_stop_signals()

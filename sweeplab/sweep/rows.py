@@ -17,11 +17,6 @@ _STORED_AS_IS = {int, float, str, bool, bytes, type(None), datetime.date, dateti
 _CLASH = (pa.ArrowException, OverflowError, TypeError, UnicodeError)
 
 
-def warm_arrow() -> None:
-    """Arrow's first conversion imports pandas, where that is installed. Spend those 0.3 s at a better moment."""
-    pa.array([0])
-
-
 def _value(value: Any, column: str) -> Any:
     """The value in built-in types, so that the worker can receive it without importing the job's libraries."""
     if type(value) in _STORED_AS_IS:

@@ -85,3 +85,21 @@ def test_keep_going_runs_every_trial(project):
     project.define(BUGGY.format(30, 0), GRID.format(30) + "keep_going = true")
     project.submit(code=1)
     assert project.counts() == {"failed": 30}
+
+
+def test_a_crash_among_very_short_trials_is_put_down_to_the_right_one(project):
+    code = """
+        import os, time
+
+        def f(x: int):
+            with open("ran", "a") as file:
+                print(x, file=file)
+            if x % 500 == 123:
+                os.abort() if x % 1000 == 123 else 1 / 0
+            if x % 500 == 400:
+                time.sleep(0.1)
+    """
+    project.define(code, GRID.format(2000))
+    project.submit(code=1)
+    assert set(range(2000)) - set(project.results()["x"]) == {123, 623, 1123, 1623}
+    assert sorted(map(int, project.lines("ran"))) == list(range(2000))
