@@ -1,7 +1,20 @@
 """Timing, and the line that each benchmark prints."""
 
+import contextlib
+import os
 import statistics
+import tempfile
 import time
+from pathlib import Path
+
+DATA = Path(os.environ["SWEEPLAB_TEST_DATA"]).resolve() if os.environ.get("SWEEPLAB_TEST_DATA") else None
+
+
+@contextlib.contextmanager
+def scratch():
+    """Work in a new folder on this disk, since /tmp may be in memory."""
+    with tempfile.TemporaryDirectory(dir=Path.cwd(), prefix=".scratch-") as folder, contextlib.chdir(folder):
+        yield
 
 
 def medians(*calls, repeats=1):

@@ -9,9 +9,15 @@ import pytest
 from harness import REPOSITORY, Project, eventually, squeue, unavailable
 from hypothesis import settings
 
+os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and threads that spin would starve each other.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of the many commands would compile the package again.
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture

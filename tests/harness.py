@@ -108,3 +108,19 @@ class Project:
         """What jobs have appended to a file in the project."""
         path = self.root / name
         return path.read_text().splitlines() if path.exists() else []
+
+
+def tiny_language_model(folder, text):
+    """Save an untrained Llama, with a tokenizer made for this text. Returns the size of its vocabulary."""
+    import tokenizers
+    import torch
+    import transformers
+
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([text], vocab_size=1000, show_progress=False)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer._tokenizer).save_pretrained(folder)
+    sizes = {"hidden_size": 16, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2}
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(vocab_size=tokenizer.get_vocab_size(), tie_word_embeddings=True, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return config.vocab_size

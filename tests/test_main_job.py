@@ -29,6 +29,7 @@ SKETCH = f"""
 [stages.sketch]
 job = "sketch"
 after = "train"
+params.method = "greedy"
 grid = [
     {{ d = [4, 8, 16], p = [1, 2, 3], ratio = [0.25, 0.5] }},
     {{ d = [4, 8, 16], p = [1, 2, 3], n = {LADDER} }},

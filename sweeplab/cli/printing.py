@@ -58,6 +58,9 @@ def status(found: "Status", folder: "Folder") -> None:
 
     columns = ("total", *STATES)
     _by_stage(columns, {name: [counts[column] for column in columns] for name, counts in found.stages.items()})
+    for trial in [trial for trial in found.trials if trial.step is not None][:MOST_LINES]:
+        loss = "" if trial.loss is None else f", loss {trial.loss:.4g}"
+        print(f"{trial.stage}: {trial.trial} is at step {trial.step:,}{loss}")
     for wait in found.waits:
         print(f"{wait.stage}: {wait.jobs:,} of its jobs pending, for the reason {wait.reason}")
     for name, seconds in found.seconds_left.items():

@@ -11,7 +11,7 @@ from sweeplab.sweep.claims import Claim, Claims
 from sweeplab.sweep.context import Attempt
 from sweeplab.sweep.folder import Folder, listed
 from sweeplab.sweep.ledger import Ledger
-from sweeplab.sweep.submission import Submission, Work
+from sweeplab.sweep.submission import Stage, Submission, Work
 
 CLAIM_SECONDS = 2  # The work in a claim. Less would make more files; more would balance workers worse.
 ROWS_AT_ONCE = 4096
@@ -29,12 +29,14 @@ def _claims(claims: Claims, worker: int, work: Work) -> Iterator[Claim]:
         size = max(1, min(max(at_this_pace, work.slots), 4 * size, fair_share))
 
 
-def _checkpoint(folder: Folder, submission: int, trial: str, world_size: int) -> Checkpoint | None:
+def _checkpoint(folder: Folder, submission: int, trial: str, stage: Stage) -> Checkpoint | None:
+    world_size = stage.resources.world_size
+
     def name(damaged: Path) -> None:
         folder.add_note(submission, f"{damaged} was damaged, so that checkpoint's work is done again.")
 
     for checkpoint in sealed(folder, trial, name):
-        if checkpoint.world_size != world_size:
+        if checkpoint.world_size != world_size and not stage.elastic:
             folder.add_note(submission, f"Checkpoints of {checkpoint.world_size} ranks were not used on {world_size}.")
         elif damaged := checkpoint.damaged_file(folder):
             name(damaged)
@@ -73,6 +75,6 @@ def attempts(ledger: Ledger, submission: Submission, name: str, worker: int) -> 
                     artifacts = folder.root / ledger.artifacts.get(parent, folder.artifacts(parent, "none"))
                     attempt = attempt._replace(parent_params=parent_params[parent], parent_artifacts=artifacts)
                 if trial in with_checkpoints:
-                    checkpoint = _checkpoint(folder, submission.number, trial, stage.resources.world_size)
+                    checkpoint = _checkpoint(folder, submission.number, trial, stage)
                     attempt = attempt._replace(checkpoint=checkpoint)
                 yield attempt

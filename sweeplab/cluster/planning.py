@@ -50,7 +50,9 @@ class Plan:
 
     def __init__(self, watcher: Watcher, request: Request) -> None:
         sweep, folder, self.request = request.sweep, watcher.folder, request
-        self.code = Code((stage.job for stage in sweep.stages.values()), request.directory)
+        self.code = Code(
+            (name for stage in sweep.stages.values() for name in (stage.job, *stage.imports)), request.directory
+        )
         self.survey = watcher.survey({name: Lineage.of(trials) for name, trials in sweep.trials.items()})
         if self.survey.doubts:
             remedy = f"Try again where it can be checked, or give it up with: sweeplab cancel {folder.argument}"

@@ -130,8 +130,9 @@ class LocalRanks:
         """Checked here because SLURM's limit is the whole job's, which other trials and the worker share."""
         if not (self._memory and self._live) or (started := time.monotonic()) < self._next_weighing:
             return False
+        spent = time.thread_time()
         over = memory.exceeds([process.pid or 0 for process, _ in self._live.values()], megabytes(self._memory))
-        self._next_weighing = started + max(WEIGHING_SECONDS, 100 * (time.monotonic() - started))
+        self._next_weighing = started + max(WEIGHING_SECONDS, 100 * (time.thread_time() - spent))
         return over
 
     def reports(self, ready: Container[object]) -> list[Report]:

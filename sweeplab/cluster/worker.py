@@ -143,7 +143,7 @@ class Worker:
         number, placement = self._submission.number, self._placement
         name = f"{self._name}-{placement.worker}-{placement.restarts}.json"
         invitation = self._folder.of_submission(number) / "invitations" / name
-        sys.meta_path.insert(0, _WithoutPandas())  # type: ignore[arg-type]
+        sys.meta_path.insert(0, _WithoutPandas())
         try:
             self._folder.logs.mkdir(exist_ok=True)
             warm_up(self._stage, self._folder.code / self._submission.code / USER)

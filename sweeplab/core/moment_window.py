@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,10 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from sweeplab.core.moments import Whitening, whitened_moments
+
+REPORTED_ORDERS = (4, 8)
+VIOLATIONS = ("lower_violations", "upper_violations", "margin_violations")
+LARGEST = "activation_max"
 
 
 def log_gaussian_moment(order: float | Tensor, dimension: float | Tensor) -> Tensor:
@@ -31,6 +35,16 @@ def _constants(
         q = torch.tensor(orders, dtype=torch.float64, device="cpu")
         d = torch.arange(width + 1, dtype=torch.float64, device="cpu").clamp_min(1)[:, None]
         return q.to(device, dtype), (log_gaussian_moment(q, d) - d.log() / 2).to(device, dtype)
+
+
+def _fitted(mask: Tensor | None, site: Tensor) -> Tensor | None:
+    """The mask for a site that has flattened its tokens, or has split each one into heads."""
+    tokens = site.shape[:-1]
+    if mask is None or (len(tokens) == 1 and tokens.numel() == mask.numel()):
+        return mask
+    if tokens[: mask.ndim] != mask.shape:
+        raise ValueError(f"mask must have shape {tuple(tokens)}, not {tuple(mask.shape)}")
+    return mask.reshape(mask.shape + (1,) * (len(tokens) - mask.ndim)).expand(tokens)
 
 
 class MomentWindow(nn.Module):
@@ -97,32 +111,72 @@ class MomentWindow(nn.Module):
             raise ValueError(f"a cap of {cap} leaves none of the orders {self.orders}; cap=None lifts it")
         return tuple(order for order in self.orders if order <= cap)
 
+    def _of_one_shape(self, sites: list[Tensor], mask: Tensor | None, statistics: bool) -> dict[str, Tensor]:
+        """Each site's penalty, and with `statistics` its other figures, each of shape (S,)."""
+        first = sites[0]
+        width, dtype = first.shape[-1], torch.promote_types(first.dtype, torch.float32)
+        active = self.active_orders(width)
+        measured = active + tuple(order for order in REPORTED_ORDERS if statistics and order not in active)
+        orders, log_gaussians = _constants(measured, width, dtype, first.device)
+        moments = whitened_moments(sites, orders, _fitted(mask, first), self.whitening, largest=statistics)
+
+        alive = moments.dimension > 0
+        log_gaussian = log_gaussians[moments.dimension[:, 0]]  # ln(g_q/√d)
+        log_ratio = torch.where(alive, moments.powers, 1).log() / orders - log_gaussian  # ln(m_q/g_q)
+        if self.preset == "published" or statistics:
+            d = moments.dimension.clamp_min(1).to(dtype)
+            ratio, slack = log_ratio.exp(), (1 + d.log()).sqrt()
+            below, above = self.a / slack - ratio, ratio - self.b * slack  # In units of g_q.
+        if self.preset == "tail":
+            terms = softplus(log_ratio - self.margin, beta=self.beta)
+        else:
+            gaussian = d.sqrt() * log_gaussian.exp()
+            terms = softplus(gaussian * below) + softplus(gaussian * above)
+        figures = {"penalty": (terms[:, : len(active)] * alive).sum(1)}
+        if not statistics:
+            return figures
+
+        with torch.no_grad():
+            ratio, energy = torch.where(alive, ratio, math.nan), moments.mean_squares.mean(1)
+            outside = ((torch.stack([below, above, log_ratio - self.margin]) > 0) & alive).any(2).to(dtype)
+            return figures | {
+                **{f"moment_ratio_{order}": ratio[:, measured.index(order)] for order in REPORTED_ORDERS},
+                **dict(zip(VIOLATIONS, outside, strict=True)),
+                "activation_rms": energy.sqrt(),
+                "activation_kurtosis": (moments.mean_squares / energy[:, None]).square().mean(1),
+                LARGEST: moments.largest.expand(len(sites)),
+            }
+
+    def measure(
+        self, h: Tensor | Sequence[Tensor], mask: Tensor | None = None, *, statistics: bool = True
+    ) -> dict[str, Tensor]:
+        """The `penalty`, and these scalars without gradient, as means over the sites:
+
+        moment_ratio_4, moment_ratio_8      m_q/g_q
+        lower_violations, upper_violations  the share of sites with an order outside the published window
+        margin_violations                   the share with ln(m_q/g_q) above `margin`, where `tail` pushes back
+        activation_rms, activation_max      before whitening; the latter over all sites, but this rank's tokens
+        activation_kurtosis                 mean(s⁴)/mean(s²)² of the channels' RMS s, which whitening hides
+        """
+        sites, by_shape = [h] if isinstance(h, Tensor) else list(h), dict[Any, list[Tensor]]()
+        if not sites or any(site.ndim < 2 for site in sites):
+            raise ValueError(f"activations must have shape (..., tokens, channels), not {[s.shape for s in sites]}")
+        for site in sites:
+            by_shape.setdefault((site.shape, site.dtype), []).append(site)
+        parts = [self._of_one_shape(alike, mask, statistics) for alike in by_shape.values()]
+        figures = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        penalty = figures.pop("penalty").sum() * (self.weight / len(sites))
+        if not statistics:
+            return {"penalty": penalty}
+        largest = figures.pop(LARGEST).max()
+        means = torch.stack(list(figures.values())).nanmean(1)
+        return {"penalty": penalty, **dict(zip(figures, means, strict=True)), LARGEST: largest}
+
     def forward(self, h: Tensor | Sequence[Tensor], mask: Tensor | None = None) -> Tensor:
         """The penalty, a scalar in at least float32.
 
-        `h` has shape (..., d). Several sites of one shape may be given as a list, which is faster than a
-        call for each, and gives the mean of their penalties. `mask` has shape (...), and is false or 0 at
-        padding. A site with no live channel, such as a single token, costs 0.
+        `h` has shape (..., d). Several sites may be given as a list, which is faster than a call for each,
+        and gives the mean of their penalties. `mask` has shape (...), and is false or 0 at padding. A site
+        with no live channel, such as a single token, costs 0.
         """
-        sites = [h] if isinstance(h, Tensor) else list(h)
-        shapes = {tuple(site.shape) for site in sites}
-        if len(shapes) != 1 or sites[0].ndim < 2:
-            raise ValueError(f"activations must have one shape (..., tokens, channels), not {sorted(shapes)}")
-        first = sites[0]
-        if mask is not None and mask.shape != first.shape[:-1]:
-            raise ValueError(f"mask must have shape {tuple(first.shape[:-1])}, not {tuple(mask.shape)}")
-        width, dtype = first.shape[-1], torch.promote_types(first.dtype, torch.float32)
-        orders, log_gaussians = _constants(self.active_orders(width), width, dtype, first.device)
-
-        moments, dimension = whitened_moments(sites, orders, mask, self.whitening)
-        alive = dimension > 0
-        log_moment = torch.where(alive, moments, 1).log() / orders  # ln(m_q/√d)
-        log_gaussian = log_gaussians[dimension[:, 0]]  # ln(g_q/√d)
-        if self.preset == "tail":
-            terms = softplus(log_moment - (log_gaussian + self.margin), beta=self.beta)
-        else:
-            d = dimension.clamp_min(1).to(dtype)
-            moment, gaussian = d.sqrt() * log_moment.exp(), d.sqrt() * log_gaussian.exp()
-            slack = (1 + d.log()).sqrt()
-            terms = softplus(self.a * gaussian / slack - moment) + softplus(moment - self.b * slack * gaussian)
-        return (terms * alive).sum() * (self.weight / len(sites))
+        return self.measure(h, mask, statistics=False)["penalty"]

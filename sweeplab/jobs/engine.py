@@ -12,21 +12,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from sweeplab.jobs.train import Training
+from sweeplab.core.evaluation import logits_of
+from sweeplab.jobs.deepspeed_config import configuration
+from sweeplab.jobs.groups import Optimizer, Training
 
 ON_GPU = int(os.environ.get("SWEEPLAB_GPUS", 0)) > 0
 # Read when DeepSpeed is imported. Left to itself it would take a GPU that the trial did not ask for.
 os.environ["DS_ACCELERATOR"] = "cuda" if ON_GPU and torch.cuda.is_available() else "cpu"
 
-import deepspeed  # noqa: E402
+import deepspeed as deepspeed  # noqa: E402
 import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: E402 - otherwise imported by each trial, slowly
 
 # With no operator marked as compatible, DeepSpeed neither probes the GPU nor compiles at its first start.
 deepspeed.ops.__compatible_ops__ = {}
 deepspeed.utils.logger.setLevel(logging.WARNING)
+if not ON_GPU:  # DeepSpeed asks for fp16 in the processor, although torch can do without.
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
 
-# In fp32 without ZeRO the gradient's norm is computed only when clipping, so clip where nothing reaches.
-_NEVER_REACHED = 1e30
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @contextlib.contextmanager
@@ -49,44 +52,42 @@ def joined(rank: int, world_size: int) -> Iterator[torch.device]:
     dist.destroy_process_group()
 
 
+def _optimizer(model: nn.Module, settings: Optimizer) -> torch.optim.Optimizer:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if settings.kind == "sgd":
+        return torch.optim.SGD(trained, settings.lr, settings.beta1, weight_decay=settings.weight_decay)
+    betas = (settings.beta1, settings.beta2)
+    return torch.optim.AdamW(trained, settings.lr, betas, weight_decay=settings.weight_decay, fused=True)
+
+
 class Engine:
-    def __init__(self, model: nn.Module, training: Training) -> None:
-        settings, stage = training.optimizer, training.deepspeed.zero_stage
-        betas = (settings.beta1, settings.beta2)
-        optimizer = torch.optim.AdamW(
-            model.parameters(), settings.lr, betas, weight_decay=settings.weight_decay, fused=True
-        )
+    def __init__(self, model: nn.Module, training: Training, device: torch.device) -> None:
         size = sum(parameter.numel() for parameter in model.parameters())
-        bucket = min(max(size, 2**16), 500_000_000)  # DeepSpeed would allocate the upper bound, whatever the model.
-        config = {
-            "train_batch_size": training.data.batch,
-            "gradient_accumulation_steps": 1,
-            # Left out, it would be 1.0, and would hide the very spikes under study.
-            "gradient_clipping": settings.clip or (_NEVER_REACHED if stage == 0 else 0.0),
-            "zero_optimization": {"stage": stage, "reduce_bucket_size": bucket},
-        }
-        self._model = model
-        self._engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        config = configuration(training.deepspeed, training.optimizer, training.data.batch, Path(), size)
+        self.model, self.device, self._dtype = model, device, _DTYPES[training.deepspeed.precision]
+        self.optimizer = _optimizer(model, training.optimizer)
+        self._engine, wrapped, *_ = deepspeed.initialize(model=model, optimizer=self.optimizer, config=config)
+        self.scaler = wrapped.loss_scaler if self._dtype == torch.float16 else None
+        if self.scaler:
+            self.scaler.raise_error_at_min_scale = False  # That is divergence, which is a result.
 
-    def __call__(self, tokens: Tensor) -> Tensor:
-        logits: Tensor = self._engine(tokens)
-        return logits
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """Logits, in float32."""
+        output = self._engine(inputs.to(self.device, self._dtype if inputs.is_floating_point() else inputs.dtype))
+        return logits_of(output)
 
-    def step(self, objective: Tensor) -> float:
-        """Update the weights. Returns the norm of the whole gradient, before any clipping."""
+    def set_learning_rate(self, rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+
+    def backward(self, objective: Tensor) -> None:
+        """For one micro-batch. After a step's last one, the weights are updated."""
         self._engine.backward(objective)
         self._engine.step()
+
+    def gradient_norm(self) -> float | None:
+        """Of the last step, before any clipping. None if fp16 skipped the step to lower its loss scale."""
+        if self.scaler and not self._engine.was_step_applied():
+            return None if self.scaler.cur_scale > getattr(self.scaler, "min_scale", math.inf) else math.nan
         norm = float(self._engine.get_global_grad_norm())
         return norm if norm >= 0 else math.nan  # ZeRO says -1 for a norm that is not finite.
-
-    def save(self, directory: Path, progress: dict[str, float]) -> None:
-        self._engine.save_checkpoint(str(directory), tag="engine", client_state={"ours": progress}, save_latest=False)
-
-    def load(self, directory: Path) -> dict[str, float]:
-        _, state = self._engine.load_checkpoint(str(directory), tag="engine")
-        return dict(state["ours"])
-
-    def weights(self) -> dict[str, Tensor]:
-        """The whole model. Every rank must call this, since at stage 3 each holds only a share."""
-        with deepspeed.zero.GatheredParameters(list(self._model.parameters())):
-            return {name: value.detach().to("cpu", copy=True) for name, value in self._model.state_dict().items()}

@@ -1,110 +1,121 @@
-"""The training loop."""
+"""The one training loop."""
 
+import json
 import math
-from typing import Any
+import resource
+import time
+from dataclasses import asdict, dataclass
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch import nn
 
-from sweeplab.core.activations import recorded
-from sweeplab.core.moment_window import MomentWindow
-from sweeplab.core.text import Corpus
-from sweeplab.jobs import trained
-from sweeplab.jobs.engine import Engine, joined
-from sweeplab.jobs.train import HELD_OUT_SHARE, Data, Regularizer, Training
+from sweeplab.core.compression.blocks import assign
+from sweeplab.core.data.samples import Corpus, Images
+from sweeplab.core.evaluation import forward_flops
+from sweeplab.core.models.network import Network
+from sweeplab.core.moments import FLOPS_PER_ELEMENT
+from sweeplab.core.sites import Sites, norm_layers
+from sweeplab.jobs import engine_state
+from sweeplab.jobs.engine import Engine
+from sweeplab.jobs.groups import Optimizer, Training
+from sweeplab.jobs.stepping import Stepper
 from sweeplab.sweep.context import Context
 
-VALIDATION_BATCH_TOKENS = 2048
+PROGRESS = "progress.json"
+PROBED_BATCHES = 3
 
 
-def _corpora(data: Data) -> tuple[Corpus, Corpus]:
-    text = Corpus.open(data.train, data.sequence)
-    if data.valid:
-        return text, Corpus.open(data.valid, data.sequence)
-    return text.split(len(text.tokens) // HELD_OUT_SHARE)
+def learning_rate(settings: Optimizer, step: int, steps: int) -> float:
+    """Rises linearly to its peak at step `warmup`. A schedule then takes it to 0, one step after the last."""
+    peak = settings.lr * settings.lr_factor
+    if step <= settings.warmup:
+        return peak * step / settings.warmup
+    gone = (step - 1 - settings.warmup) / (steps - settings.warmup)
+    return peak * {"constant": 1, "linear": 1 - gone, "cosine": (1 + math.cos(math.pi * gone)) / 2}[settings.schedule]
 
 
-def _window(regularizer: Regularizer, world_size: int) -> MomentWindow | None:
-    if regularizer.preset is None or regularizer.preset == "none":
-        return None
-    return MomentWindow(
-        regularizer.preset,
-        weight=regularizer.weight,
-        orders=regularizer.orders,
-        cap=None if regularizer.cap == "none" else regularizer.cap or "preset",
-        process_group=dist.group.WORLD if world_size > 1 else None,
-    )
+@dataclass
+class Progress:
+    step: int = 0
+    seconds: float = 0.0  # In steps, without set-up and checkpoints.
+    peak_bytes: int = 0
 
 
-class _Trainer:
-    def __init__(self, training: Training, context: Context, device: torch.device) -> None:
-        self.training, self.context, self.device = training, context, device
-        self.text, self.valid_text = _corpora(training.data)
-        torch.manual_seed(training.seed)
-        model = trained.build(training.model, training.data.sequence).to(device)
-        self.window = _window(training.regularizer, context.world_size)
-        self.sites = model.norms() if self.window else []
-        self.engine = Engine(model, training)
+class Trainer:
+    """Must be made inside `engine.joined`. It continues from the trial's checkpoint, if there is one."""
 
-    def _loss(self, windows: Tensor) -> Tensor:
-        windows = windows.to(self.device)
-        return cross_entropy(self.engine(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
+    def __init__(
+        self, model: nn.Module, samples: Corpus | Images, training: Training, context: Context, device: torch.device
+    ) -> None:
+        self._samples, self._training, self._context, self._device = samples, training, context, device
+        regularizer, self._sites = training.regularizer, None
+        if regularizer.preset or regularizer.sites or norm_layers(model):
+            in_place = not isinstance(model, Network)
+            self._sites = Sites(model, regularizer.sites or "*", before=regularizer.before, copy=in_place)
+        self.step_flops = self._count_flops(model)
+        self.steps = int(training.flops // self.step_flops) if training.flops else training.steps
+        if not self.steps:
+            raise ValueError(f"flops = {training.flops:g} is less than one step, which takes {self.step_flops:g}")
 
-    def _step(self, step: int) -> tuple[dict[str, float], bool]:
-        """One update. Returns its row, and whether to stop; both are the same on every rank."""
-        context = self.context
-        batch = self.text.batch(self.training.data.batch, self.training.seed, step)
-        with recorded(self.sites) as activations:
-            loss = self._loss(batch.chunk(context.world_size)[context.rank])
-        penalty = self.window(activations) if self.window else loss.new_zeros(())
-        grad_norm = self.engine.step(loss + penalty)
-        shared = torch.stack([loss.detach(), penalty.detach(), loss.new_tensor(context.should_stop)])
-        if context.world_size > 1:
-            dist.all_reduce(shared)
-        mean_loss, mean_penalty, stop = (shared / context.world_size).tolist()
-        return {"loss": mean_loss, "penalty": mean_penalty, "grad_norm": grad_norm}, stop > 0
+        if checkpoint := context.last_checkpoint:
+            assign(model, saved := engine_state.read(checkpoint))
+        self.engine = Engine(model.to(device).train(), training, device)
+        self._step, self.progress = Stepper(self.engine, training, self._sites), Progress()
+        if checkpoint:
+            engine_state.load_rest(self.engine, checkpoint, saved, lambda: self._probe(0, task=0, penalty=0))
+            self.progress = Progress(**json.loads((checkpoint / PROGRESS).read_bytes()))
+            print(f"continuing from the checkpoint at step {self.progress.step}")
 
-    @torch.no_grad()
-    def _validation_loss(self) -> float:
-        """Every rank reads all the windows, so that the figure does not depend on their number."""
-        data = self.training.data
-        windows = self.valid_text.spread(data.valid_tokens)
-        batches = windows.split(max(data.batch // self.context.world_size, VALIDATION_BATCH_TOKENS // data.sequence))
-        return sum(float(self._loss(batch)) * len(batch) for batch in batches) / len(windows)
+    def _count_flops(self, model: nn.Module) -> int:
+        """The backward pass counts as twice the forward. Monitoring and recomputation are free."""
+        forward = forward_flops(model.to(self._device).eval(), self._samples.batch(1, 0, 0).inputs.to(self._device))
+        elements = sum(site.numel() for site in self._sites.take()) if self._sites else 0
+        penalty = FLOPS_PER_ELEMENT * elements if self._training.regularizer.preset else 0
+        return self._training.data.batch * max(1, 3 * forward + penalty)
 
-    def _result(self, first_loss: float, broke_at: int | None) -> dict[str, Any]:
-        valid_loss, weights = self._validation_loss(), self.engine.weights()
-        if self.context.rank == 0:
-            samples = self.text.spread(trained.SAMPLE_TOKENS), self.valid_text.spread(trained.SAMPLE_TOKENS)
-            trained.store(self.context.artifacts, weights, *samples)
-        # A finite blow-up is divergence too. The margin is for runs too short to have learnt anything.
-        diverged = broke_at is not None or not valid_loss < 1.1 * first_loss
-        return {"valid_loss": valid_loss, "first_loss": first_loss, "diverged": diverged, "diverged_step": broke_at}
+    def _probe(self, step: int, *, task: float, penalty: float) -> float | None:
+        """The norm of a gradient, by a step that moves no weight. It does spoil the optimizer's state."""
+        batch = self._samples.batch(self._training.data.batch, self._training.seed, step)
+        return self._step(batch, step, 0.0, task=task, penalty=penalty)[0]["grad_norm"]
 
-    def run(self) -> dict[str, Any] | None:
-        context, steps, every = self.context, self.training.steps, self.training.checkpoint_every
-        progress = {"step": 0.0, "first_loss": math.nan}
-        if context.last_checkpoint:
-            progress = self.engine.load(context.last_checkpoint)
-            print(f"continuing from the checkpoint at step {progress['step']}")
-        for step in range(int(progress["step"]) + 1, steps + 1):
-            row, stop = self._step(step)
+    def penalty_gradient_share(self) -> float | None:
+        """‖∇ penalty‖ / ‖∇ task loss‖ over the weights as they are now. Training cannot go on afterwards."""
+        steps = range(self.steps + 1, self.steps + 1 + PROBED_BATCHES)
+        pairs = [(self._probe(step, task=0, penalty=1), self._probe(step, task=1, penalty=0)) for step in steps]
+        shares = [penalty / task for penalty, task in pairs if penalty is not None and task]
+        return sum(shares) / len(shares) if shares else None
+
+    def _note_memory(self) -> None:
+        on_gpu = self._device.type == "cuda"
+        peak = (
+            torch.cuda.max_memory_allocated() if on_gpu else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        )
+        self.progress.peak_bytes = max(self.progress.peak_bytes, peak)
+
+    def _save(self) -> None:
+        self._note_memory()
+        with self._context.checkpoint(progress=self.progress.step / self.steps) as directory:
+            engine_state.save(self.engine, directory)
+            if self._context.rank == 0:
+                (directory / PROGRESS).write_text(json.dumps(asdict(self.progress)))
+
+    def run(self) -> bool:
+        """Train until the last step, or one that is not finite. False if it was asked to stop before."""
+        training, context, progress = self._training, self._context, self.progress
+        for step in range(progress.step + 1, self.steps + 1):
+            started = time.perf_counter()
+            batch = self._samples.batch(training.data.batch, training.seed, step)
+            rate = learning_rate(training.optimizer, step, self.steps)
+            row, stop = self._step(batch, step, rate, stop=context.should_stop)
             context.log(step=step, **row)
-            progress = {"step": step, "first_loss": row["loss"] if step == 1 else progress["first_loss"]}
-            if context.rank == 0 and step % max(1, steps // 20) == 0:
-                print(f"step {step}/{steps}: loss {row['loss']:.4f}, gradient norm {row['grad_norm']:.4f}")
-            if not all(map(math.isfinite, row.values())):
-                return self._result(progress["first_loss"], step)
-            if stop or (every and step % every == 0 and step < steps):
-                with context.checkpoint(progress=step / steps) as directory:
-                    self.engine.save(directory, progress)
+            progress.step, progress.seconds = step, progress.seconds + time.perf_counter() - started
+            if context.rank == 0 and step % max(1, self.steps // 20) == 0:
+                print(f"step {step}/{self.steps}: loss {row['loss']:.4f}")
+            if not all(math.isfinite(row[name] or 0) for name in ("loss", "penalty", "grad_norm")):
+                break
+            if stop or (training.checkpoint_every and step % training.checkpoint_every == 0 and step < self.steps):
+                self._save()
             if stop:
-                return None
-        return self._result(progress["first_loss"], None)
-
-
-def run(training: Training, context: Context) -> dict[str, Any] | None:
-    with joined(context.rank, context.world_size) as device:
-        return _Trainer(training, context, device).run()
+                return False
+        self._note_memory()
+        return True

@@ -1,8 +1,12 @@
 """Checkpoints: folders that a job fills, and that count only once their manifest is published."""
 
+import contextlib
+import json
+import math
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 from pydantic import Field, ValidationError
@@ -14,6 +18,7 @@ from sweeplab.sweep.submission import Record
 
 KEPT = 2  # The older one is there in case the newer turns out damaged.
 MANIFEST = "manifest.json"
+_LATEST = ".latest.json"
 
 
 class Checkpoint(Record):
@@ -62,6 +67,23 @@ def sealed(folder: Folder, trial: str, on_damage: Callable[[Path], object] = str
             continue
         except ValidationError:
             on_damage(manifest)
+
+
+def show_latest(folder: Folder, trial: str, row: dict[str, Any]) -> None:
+    """Leave a running trial's step and loss for `status`. This is only a hint, so it is simply overwritten."""
+    shown = {
+        name: row[name] for name in ("step", "loss") if type(row.get(name)) in (int, float) and math.isfinite(row[name])
+    }
+    with contextlib.suppress(OSError):
+        (folder.checkpoints / trial).mkdir(parents=True, exist_ok=True)
+        (folder.checkpoints / trial / _LATEST).write_text(json.dumps(shown))
+
+
+def latest(folder: Folder, trial: str) -> dict[str, float]:
+    try:
+        return dict(json.loads((folder.checkpoints / trial / _LATEST).read_bytes()))
+    except (OSError, ValueError):
+        return {}
 
 
 def discard(folder: Folder, trials: set[str]) -> None:

@@ -5,18 +5,21 @@ import functools
 import json
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
-from sweeplab.sweep.checkpoints import Checkpoint
+from sweeplab.sweep.cache import build_once
+from sweeplab.sweep.checkpoints import Checkpoint, show_latest
 from sweeplab.sweep.folder import Folder
 from sweeplab.sweep.ledger import Outcome
 from sweeplab.sweep.publish import sync_tree
 from sweeplab.sweep.rows import Row, Rows, stack, to_row, to_table
 from sweeplab.sweep.sweep_file import plain_name
+
+SHOWING_SECONDS = 2  # How often `status` learns a running trial's step.
 
 
 class Attempt(NamedTuple):
@@ -50,7 +53,7 @@ class Context:
         self._started, self._resumes = time.monotonic(), 0
         self._rows: dict[str, list[Row]] = {}
         self._tables: dict[str, pa.Table] = {}
-        self._stopped = False
+        self._stopped, self._shown = False, self._started
 
     @functools.cached_property
     def parent_params(self) -> dict[str, Any]:
@@ -63,6 +66,10 @@ class Context:
         path = self._folder.artifacts(self.trial_id, self._attempt.name)
         path.mkdir(parents=True, exist_ok=True)
         return path
+
+    def shared(self, name: str, build: Callable[[Path], object]) -> Path:
+        """A folder that all the sweep's trials share, which `build` fills the first time that one asks for it."""
+        return build_once(self._folder.root / "cache" / plain_name(name), build)
 
     @property
     def should_stop(self) -> bool:
@@ -78,7 +85,14 @@ class Context:
         if self.rank == 0 and row:
             if table not in self._rows:
                 self._rows[plain_name(table)] = []
-            self._rows[table].append(to_row(row))
+            self._rows[table].append(plain := to_row(row))
+            if table == "steps" and (now := time.monotonic()) > self._shown + SHOWING_SECONDS:
+                self._shown = now
+                show_latest(self._folder, self.trial_id, plain)
+
+    def logged(self, table: str = "steps") -> pa.Table:
+        """The table's rows so far, those from before a checkpoint included. On rank 0 only."""
+        return self._logged().get(table, pa.table({}))
 
     @functools.cached_property
     def last_checkpoint(self) -> Path | None:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from sweeplab.sweep.errors import BadInput, sentence
 from sweeplab.sweep.grid import MAX_TRIALS, Grid
 from sweeplab.sweep.inputs import Input, locate
-from sweeplab.sweep.job import Job, Setting, inspect_job
+from sweeplab.sweep.job import Job, Setting, find, import_function, import_job
 from sweeplab.sweep.parameters import leaves
 from sweeplab.sweep.rows import to_table
 from sweeplab.sweep.settings import read_settings
@@ -33,7 +33,7 @@ class Expansion:
 
     def job(self, stage: str, directory: Path) -> Job:
         if stage not in self.jobs:
-            self.jobs[stage] = inspect_job(self.stages[stage].job, directory)
+            self.jobs[stage] = find(import_job, self.stages[stage].job, directory)
         return self.jobs[stage]
 
 
@@ -105,6 +105,17 @@ class _StageExpander:
         table = table.add_column(0, "trial_id", pa.array(ids))
         return table.add_column(1, "trial_parent", pa.array([p for p in parents for _ in points], pa.string()))
 
+    def _imports(self, trials: pa.Table) -> list[str]:
+        found = []
+        for parameter in set(self.job.traits.imports).intersection(trials.column_names):
+            for name in (name for name in trials[parameter].unique().to_pylist() if ":" in (name or "")):
+                try:
+                    find(import_function, name, self.directory)
+                except BadInput as error:
+                    raise BadInput(f"{parameter}: {error}") from None
+                found.append(name)
+        return sorted(found)
+
     def stage(self, trials: pa.Table) -> Stage:
         names = trials.column_names
         varied = [name for key in self.grid.varied for name in names if f"{name}.".startswith(f"{key}.")]
@@ -116,6 +127,8 @@ class _StageExpander:
             resources=self.resources,
             keep_going=self.file.keep_going,
             distributed=traits.distributed,
+            elastic=traits.elastic,
+            imports=self._imports(trials),
             typical_seconds=traits.seconds,
             preload=traits.preload,
             varied=list(dict.fromkeys(["arm"] * bool(self.file.arms) + varied)),
@@ -131,7 +144,7 @@ def expand(path: Path) -> Expansion:
     for name in sweep.in_order():
         file = sweep.stages[name]
         try:
-            job = inspect_job(file.job, directory)
+            job = find(import_job, file.job, directory)
         except BadInput as error:
             raise BadInput(f"{path}: stages.{name}.job: {error}") from None
         try:
@@ -148,7 +161,7 @@ def expand(path: Path) -> Expansion:
         try:
             parent = (sweep.stages[after].job, expansion.trials[after]) if after else (None, None)
             expansion.trials[name] = expander.trials(*parent)
+            expansion.stages[name] = expander.stage(expansion.trials[name])
         except BadInput as error:
             raise BadInput(f"{path}: stages.{name}: {error}") from None
-        expansion.stages[name] = expander.stage(expansion.trials[name])
     return expansion

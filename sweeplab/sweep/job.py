@@ -7,14 +7,15 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from sweeplab.sweep.errors import BadInput, suggestion
 from sweeplab.sweep.parameters import Parameters
 
-BUILT_IN = {"train": "sweeplab.jobs.train:train", "sketch": "sweeplab.jobs.sketch:sketch"}
+BUILT_IN = {name: f"sweeplab.jobs.{name}:{name}" for name in ("train", "sketch", "compress")}
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+FoundT = TypeVar("FoundT")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Setting:
 class Traits:
     version: int = 0
     distributed: bool = False
+    elastic: bool = False
+    imports: tuple[str, ...] = ()
     seconds: float | None = None
     preload: str | None = None
     check: Callable[[dict[str, Any], Setting], None] | None = None
@@ -41,6 +44,8 @@ def job(
     *,
     version: int = 0,
     distributed: bool = False,
+    elastic: bool = False,
+    imports: tuple[str, ...] = (),
     seconds: float | None = None,
     preload: str | None = None,
     check: Callable[[dict[str, Any], Setting], None] | None = None,
@@ -53,11 +58,15 @@ def job(
     packing trials into SLURM jobs. The module `preload` is imported once per node, before ranks are forked,
     and must not initialise CUDA. `check(params, setting)` raises ValueError to refuse a trial at submission.
     `fetch` maps parameters to functions that download what a value names. Each is called once for each value
-    at submission, since compute nodes often have no internet.
+    at submission, since compute nodes often have no internet. An `elastic` job can continue from a checkpoint
+    that another number of ranks saved. `imports` names parameters whose values may be "module:function": such
+    a function is checked at submission, and its code is copied.
     """
 
     def declare(function: FunctionT) -> FunctionT:
-        function.__dict__["sweeplab_traits"] = Traits(version, distributed, seconds, preload, check, fetch or {})
+        function.__dict__["sweeplab_traits"] = Traits(
+            version, distributed, elastic, imports, seconds, preload, check, fetch or {}
+        )
         return function
 
     return declare
@@ -74,8 +83,8 @@ def job_module(name: str) -> str:
     return BUILT_IN.get(name, name).partition(":")[0]
 
 
-def import_job(name: str) -> Job:
-    """The job of this name, from the current import path."""
+def import_function(name: str) -> Callable[..., Any]:
+    """The built-in job of this name, or "module:function" from the current import path."""
     attribute = BUILT_IN.get(name, name).partition(":")[2]
     if not attribute or not all(part.isidentifier() for part in job_module(name).split(".")):
         own = 'Name your own function as "module:function".'
@@ -85,6 +94,11 @@ def import_job(name: str) -> Job:
     if not callable(function):
         own_functions = (k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__)
         raise BadInput(f"{module.__name__} has no function {attribute!r}. {suggestion(attribute, own_functions)}")
+    return cast(Callable[..., Any], function)
+
+
+def import_job(name: str) -> Job:
+    function = import_function(name)
     return Job(function, getattr(function, "sweeplab_traits", Traits()), Parameters(function))
 
 
@@ -119,20 +133,20 @@ def importing_from(directory: Path) -> Iterator[None]:
         sys.dont_write_bytecode = wrote_bytecode
 
 
-def inspect_job(name: str, directory: Path) -> Job:
-    """The job of this name, looked for in `directory` first, with any trouble worded for its author."""
+def find(load: Callable[[str], FoundT], name: str, directory: Path) -> FoundT:
+    """Load a job or a function, looking in `directory` first, with any trouble worded for its author."""
     if name in BUILT_IN:
-        return import_job(name)
+        return load(name)
     module = job_module(name)
     try:
         with importing_from(directory):
-            return import_job(name)
+            return load(name)
     except BadInput:
         raise
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
             expected = module.removesuffix(".py").replace(".", "/")
-            remedy = f'Put {expected}.py in {directory}, and name the job "module:function", without ".py".'
+            remedy = f'Put {expected}.py in {directory}, and write "module:function", without ".py".'
             raise BadInput(f"there is no module {module!r}. {remedy}") from None
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename.startswith(str(directory))]
         place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from sweeplab.sweep.checkpoints import latest
 from sweeplab.sweep.folder import CANCELLED, DISK_FULL, HALTED
 from sweeplab.sweep.logs import last_words
 from sweeplab.sweep.survey import Survey
@@ -54,9 +55,20 @@ class Wait:
 
 
 @dataclass(frozen=True)
+class Running:
+    """A running trial, with the step and loss that it logged a moment ago."""
+
+    stage: str
+    trial: str
+    step: float | None = None
+    loss: float | None = None
+
+
+@dataclass(frozen=True)
 class Status(Counts):
     stages: dict[str, Counts] = field(default_factory=dict)
     failures: list[Cause] = field(default_factory=list)
+    trials: list[Running] = field(default_factory=list)
     waits: list[Wait] = field(default_factory=list)
     seconds_left: dict[str, float] = field(default_factory=dict)  # By stage, without time spent in the queue.
     notes: list[str] = field(default_factory=list)
@@ -111,8 +123,8 @@ def status(survey: Survey) -> Status:
     workers = [worker for activity in survey.activities.values() for worker in activity.workers]
     waits = Counter((worker.stage, worker.reason) for worker in workers if not worker.running)
     left = {stage: _seconds_left(survey, stage, counts) for stage, counts in stages.items()}
-    latest = [each.number for each in survey.submissions if each.work][-1:]
-    concerned = sorted({*latest, *(number for number, _ in set(survey.owners.values()))})
+    newest = [each.number for each in survey.submissions if each.work][-1:]
+    concerned = sorted({*newest, *(number for number, _ in set(survey.owners.values()))})
     notes = [
         *(f"Trials counted as queued may not be: {doubt}" for doubt in survey.doubts),
         *(f"{damage}. Resume to redo the trials that go with it." for damage in survey.ledger.damaged.values()),
@@ -123,6 +135,11 @@ def status(survey: Survey) -> Status:
         **count(survey).as_dict(),
         stages=stages,
         failures=sorted((cause for stage in stages for cause in _causes(survey, stage)), key=lambda c: -c.trials),
+        trials=[
+            Running(stage, trial, **latest(survey.ledger.folder, trial))
+            for stage, counts in stages.items()
+            for trial in (survey.in_state("running", stage) if counts.running else ())
+        ],
         waits=[Wait(*key, jobs) for key, jobs in waits.items()],
         seconds_left={stage: seconds for stage, seconds in left.items() if seconds is not None},
         notes=list(dict.fromkeys(notes)),

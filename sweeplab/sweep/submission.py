@@ -51,6 +51,8 @@ class Stage(Record):
     resources: Resources
     keep_going: bool
     distributed: bool
+    elastic: bool
+    imports: list[str]  # The functions that its parameters name.
     typical_seconds: float | None
     preload: str | None
     varied: list[str]  # The columns that its grid and arms set.

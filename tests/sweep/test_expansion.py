@@ -153,7 +153,7 @@ def test_a_job_that_cannot_be_used(trials, code, message):
         ('params.regularizer.preset = "tails"', "", "'tail', 'published'"),
         ('params.regularizer = { preset = "tail", cap = 2 }', "", "leaves none of the orders"),
         ('params.data.train = "study.toml"', "", "at least 330 bytes"),
-        ("", "params = { n = 32, ratio = 0.5 }", "its own grid"),
+        ("", "params = { n = 32, ratio = 0.5 }", "cannot both be set"),
         ("", "params = { n = 4, d = 8 }", "more than N = 4"),
         ("", "params.layer = 2", "layers are 0 to 1"),
     ],

@@ -1,10 +1,20 @@
-"""Exact sketches for even p, where Σ|v·a|^p is a polynomial in a whose coefficients can be matched."""
+"""Weights by nonnegative least squares. For even p they can be exact, since Σ|v·a|^p is then a polynomial in a."""
 
 import itertools
 import math
 
 import torch
+from scipy.optimize import nnls
 from torch import Tensor
+
+
+def nonnegative(gram: Tensor, target: Tensor) -> Tensor:
+    """The z ≥ 0 that minimises zᵀ·gram·z − 2 zᵀ·target."""
+    ridge = torch.diag(gram.diagonal() * 1e-12)  # Repeated rows make it singular.
+    factor = torch.linalg.cholesky(gram + ridge, upper=True)
+    projected = torch.linalg.solve_triangular(factor.T, target[:, None], upper=False)[:, 0]
+    solution, _ = nnls(factor.cpu().numpy(), projected.cpu().numpy(), maxiter=30 * len(target))
+    return torch.as_tensor(solution, device=target.device)
 
 
 def is_exact(d: int, p: float, n: int) -> bool:
@@ -14,8 +24,6 @@ def is_exact(d: int, p: float, n: int) -> bool:
 
 def match_moments(directions: Tensor, masses: Tensor, p: float) -> tuple[Tensor, Tensor]:
     """Rows and positive z with the same degree-p moments as all the rows have under their masses."""
-    from scipy.optimize import nnls
-
     powers = itertools.combinations_with_replacement(range(directions.shape[1]), int(p))
     monomials = torch.stack([directions[:, list(power)].prod(1) for power in powers])
     monomials /= monomials.norm(dim=1, keepdim=True).clamp_min(1e-8)

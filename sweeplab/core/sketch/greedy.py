@@ -1,51 +1,84 @@
 """Greedy selection of rows by pivoted Cholesky of the kernel. Shapes: M rows, N of them chosen."""
 
+import copy
+
 import torch
 from torch import Tensor
 
-from sweeplab.core.sketch.kernel import kernel, kernel_product
+from sweeplab.core.sketch.problem import Problem
 
 REFILLS = 6
 # A row whose Schur diagonal is below this repeats the chosen ones, to rounding error.
 SPANNED = 1e-13
+# Once the factor has left the cache, one pass over it serves the likeliest next pivots together.
+CACHED_ELEMENTS = 2**20
+LIKELY_PIVOTS = 24
 
 
-class _Selection:
-    """The chosen rows S, with the factor F (|S|, M) for which FᵀF is K's projection onto them."""
+class Greedy:
+    """The chosen rows S, with the factor F (|S|, M) for which FᵀF is K's projection onto them.
 
-    def __init__(self, directions: Tensor, masses: Tensor, p: float, n: int) -> None:
-        self.directions, self.p, self.n = directions, p, n
-        self.target = kernel_product(directions, masses, p)
-        self.chosen: list[int] = []
-        self.factor = masses.new_empty(n, len(masses))
-        self.coordinates = masses.new_empty(n)  # Of the target, in the factor's orthonormal system.
+    It only ever grows, so that its prefixes serve every N of a ladder.
+    """
 
-    def fill(self) -> None:
-        """Add the row that lowers the mean squared error most, until there are N or none helps."""
-        factor, coordinates = self.factor[: len(self.chosen)], self.coordinates[: len(self.chosen)]
-        residual = self.target - coordinates @ factor
-        schur = 1 - torch.linalg.vector_norm(factor, dim=0).square()
-        for slot in range(len(self.chosen), self.n):
-            gain = (residual * schur.rsqrt()).masked_fill_(schur < SPANNED, 0)
-            coordinate, pivot = gain.max(0)
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.chosen = problem, list[int]()
+        self.factor = problem.masses.new_empty(0, problem.m)
+        self.coordinates = problem.masses.new_empty(0)  # Of the target, in the factor's orthonormal system.
+        self._restart(0, 0)
+
+    def _restart(self, kept: int, room: int) -> None:
+        """Go on from the first `kept` rows, in arrays of our own."""
+        self.chosen = self.chosen[:kept]
+        self._make_room(room)
+        self._take_stock()
+
+    def _make_room(self, room: int) -> None:
+        size, factor, coordinates = len(self.chosen), self.factor, self.coordinates
+        self.factor, self.coordinates = factor.new_empty(room, self.problem.m), factor.new_empty(room)
+        self.factor[:size], self.coordinates[:size] = factor[:size], coordinates[:size]
+
+    def _take_stock(self) -> None:
+        factor = self.factor[: len(self.chosen)]
+        self._residual = self.problem.target - self.coordinates[: len(factor)] @ factor
+        self._schur = 1 - torch.linalg.vector_norm(factor, dim=0).square()
+        self._projections: dict[int, Tensor] = {}  # Of likely pivots, onto the first `_projected` rows.
+        self._projected = 0
+
+    def _column(self, pivot: int, gain: Tensor) -> Tensor:
+        """The pivot's column of K, less its projection onto the chosen rows."""
+        column, factor = self.problem.kernel(pivot), self.factor[: len(self.chosen)]
+        if factor.numel() > CACHED_ELEMENTS:
+            if pivot not in self._projections:
+                likely = [pivot, *gain.topk(LIKELY_PIVOTS).indices.tolist()[1:]]
+                self._projections = dict(zip(likely, factor[:, likely].T @ factor, strict=True))
+                self._projected = len(factor)
+            column -= self._projections[pivot]
+            factor = factor[self._projected :]
+        return column.addmv_(factor.T, factor[:, pivot], alpha=-1)
+
+    def _fill(self, n: int) -> None:
+        """Add the row that lowers the mean squared error most, until there are n or none helps."""
+        for slot in range(len(self.chosen), n):
+            gain = (self._residual * self._schur.rsqrt()).masked_fill_(self._schur < SPANNED, 0)
+            coordinate, best = gain.max(0)
             if coordinate < 1e-15:
                 return
-            column = kernel(self.directions @ self.directions[pivot], self.p)
-            column.addmv_(self.factor[:slot].T, self.factor[:slot, pivot], alpha=-1).div_(schur[pivot].sqrt())
+            column = self._column(pivot := int(best), gain).div_(self._schur[pivot].sqrt())
             self.factor[slot], self.coordinates[slot] = column, coordinate
-            residual.addcmul_(column, coordinate, value=-1)
-            schur.addcmul_(column, column, value=-1)
-            schur[pivot] = 0
-            self.chosen.append(int(pivot))
+            self._residual.addcmul_(column, coordinate, value=-1)
+            self._schur.addcmul_(column, column, value=-1)
+            self._schur[pivot] = 0
+            self.chosen.append(pivot)
 
-    def weights(self) -> Tensor:
+    def _weights(self) -> Tensor:
         """The least-squares z on the chosen rows, which may have negative entries."""
         size = len(self.chosen)
         triangle, coordinates = self.factor[:size, self.chosen], self.coordinates[:size, None]
         solution: Tensor = torch.linalg.solve_triangular(triangle, coordinates, upper=True)
         return solution[:, 0]
 
-    def drop(self, slot: int) -> None:
+    def _drop(self, slot: int) -> None:
         """Remove one row, and rotate the later ones so that the factor is triangular again."""
         del self.chosen[slot]
         for row, pivot in enumerate(self.chosen[slot:], start=slot):
@@ -55,15 +88,18 @@ class _Selection:
             self.factor[pair] = rotation @ self.factor[pair]
             self.coordinates[pair] = rotation @ self.coordinates[pair]
 
-
-def greedy(directions: Tensor, masses: Tensor, p: float, n: int) -> tuple[Tensor, Tensor]:
-    """At most n rows and positive z for them, with Σ zⱼ|vⱼ·a|^p close to Σ mᵢ|vᵢ·a|^p."""
-    selection = _Selection(directions, masses, p, n)
-    for _ in range(REFILLS):
-        selection.fill()
-        filled = len(selection.chosen)
-        while (weights := selection.weights()).min() <= 0:
-            selection.drop(int(weights.argmin()))
-        if len(selection.chosen) == filled:
-            break
-    return torch.tensor(selection.chosen, device=masses.device), weights
+    def sketch(self, n: int) -> tuple[Tensor, Tensor]:
+        """At most n rows and positive z for them. The result does not depend on what was asked for before."""
+        if n > len(self.factor):
+            self._make_room(n)
+            self._fill(n)
+        (branch := copy.copy(self))._restart(n, n)
+        for refills in range(REFILLS, 0, -1):
+            filled = len(branch.chosen)
+            while (z := branch._weights()).min() <= 0:
+                branch._drop(int(z.argmin()))
+            if len(branch.chosen) == filled or refills == 1:
+                break
+            branch._take_stock()
+            branch._fill(n)
+        return torch.tensor(branch.chosen, device=z.device), z

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+LEWIS_STEPS = 12
+
 
 def orthonormal(basis: Tensor) -> Tensor:
     """Orthonormal columns (M, rank) with the span of `basis` (M, d), in float64.
@@ -21,12 +23,14 @@ def orthonormal(basis: Tensor) -> Tensor:
 
 
 def lewis_position(rows: Tensor, p: float) -> Tensor:
-    """Coordinates in which a ↦ Σ|row·a|^p is nearly round. The iteration converges only for p < 4."""
-    for _ in range(10 if p < 4 else 0):
-        lengths = rows.norm(dim=1, keepdim=True)
-        weighted = normalize(rows, dim=1, eps=1e-300) * lengths ** (p / 2)
+    """Coordinates in which a ↦ Σ|row·a|^p is nearly round, and ‖row‖^p is the row's Lewis weight."""
+    step = min(1.0, 2 / p)  # Full steps diverge from p = 4 on.
+    weights = rows.square().sum(1, keepdim=True)
+    for _ in range(0 if p == 2 else LEWIS_STEPS):
+        weighted = rows * weights.clamp_min(1e-250) ** (1 / 2 - 1 / p)
         factor = torch.linalg.cholesky(weighted.T @ weighted, upper=True)
         rows = torch.linalg.solve_triangular(factor, rows, upper=True, left=False)
+        weights = weights ** (1 - step) * rows.norm(dim=1, keepdim=True) ** (p * step)
     return rows
 
 

@@ -1,6 +1,5 @@
 """Importance sampling of rows: the baseline that a fitted sketch has to beat."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,12 +13,11 @@ def _inclusion(scores: Tensor, n: int) -> Tensor:
     return (scores * factors.max()).clamp_max(1)
 
 
-def sample(scores: Tensor, n: int, seed: int) -> tuple[Tensor, Tensor]:
+def sample(scores: Tensor, n: int, random: torch.Generator) -> tuple[Tensor, Tensor]:
     """n distinct rows by systematic sampling in random order, with weights that make sums unbiased."""
-    random = np.random.default_rng(seed)
-    order = torch.as_tensor(random.permutation(len(scores)), device=scores.device)
-    probabilities = _inclusion(scores, n)
-    marks = torch.as_tensor(np.arange(n) + random.random(), device=scores.device)
+    order = torch.randperm(len(scores), generator=random).to(scores.device)
+    probabilities = _inclusion(scores.clamp_min(1e-200), n)
+    marks = (torch.arange(n) + torch.rand(1, dtype=torch.float64, generator=random)).to(scores.device)
     places = torch.searchsorted(probabilities[order].cumsum(0), marks, right=True)
     chosen = order[places.clamp_max(len(scores) - 1)].unique()
     return chosen, 1 / probabilities[chosen]
