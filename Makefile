@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BENCHMARKS ?= sweeps training sketches compression analysis
 
 .PHONY: install demo test lint bench
 
@@ -14,7 +15,7 @@ demo: install
 	$(BIN)/sweeplab demo
 
 test: install
-	$(BIN)/pytest --numprocesses=4 --dist=worksteal
+	$(BIN)/pytest --numprocesses=4 --dist=loadgroup
 
 lint: install
 	$(BIN)/ruff check .
@@ -24,5 +25,4 @@ lint: install
 
 bench: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
-	$(BIN)/python benchmarks/methods.py
-	$(BIN)/python benchmarks/sweeps.py
+	for name in $(BENCHMARKS); do OMP_NUM_THREADS=1 $(BIN)/python benchmarks/$$name.py || exit; done

@@ -42,7 +42,8 @@ def pruned():
             setattr(block.mlp, name, new)
         importance = torch_pruning.importance.GroupMagnitudeImportance(p=2)
         example, ignored = torch.randn(1, 4, 768), [block.mlp.c_proj]
-        torch_pruning.pruner.BasePruner(block.mlp, example, importance, pruning_ratio=0.5, ignored_layers=ignored).step()
+        pruner = torch_pruning.pruner.BasePruner
+        pruner(block.mlp, example, importance, pruning_ratio=0.5, ignored_layers=ignored).step()
         assert block.mlp.c_fc.out_features == 1536
     return model.eval()
 """
@@ -93,9 +94,7 @@ def all_layers(held_out):
         "after": [r["perplexity"] for r in (whole, ours, theirs)],
     }.items():
         rise = f"our rise is {(own - dense) / (other - dense):.2f} of theirs"
-        print(
-            f"All FFNs halved, {when} {TUNING} steps: dense {dense:.2f}, ours {own:.2f}, Torch-Pruning {other:.2f}: {rise}"
-        )
+        print(f"All halved, {when} tuning: dense {dense:.2f}, ours {own:.2f}, Torch-Pruning {other:.2f}: {rise}")
     speed = ours["dense_inference_seconds"] / ours["inference_seconds"]
     print(f"  Compressing took {ours['seconds']:.0f} s, and inference is {speed:.2f} times as fast")
 

@@ -79,7 +79,7 @@ def test_submit_cancel_resume_and_analyze(project, slurm, data):
     assert pl.read_parquet(project.root / "again.parquet")[columns].equals(steps.filter(trial_id=interrupted)[columns])
 
     output = project.run("analyze", "out")
-    assert "arm=tail" in output and "Too few seeds" in output
+    assert "arm=tail" in output and "too few seeds" in output
     spikes = pl.read_parquet(project.folder / "analysis/spikes.parquet")
     assert spikes.height == 4 * 2 * 2 and (spikes["eligible_steps"] == STEPS - 25).all()
     fits = pl.read_parquet(project.folder / "analysis/exponents.parquet")

@@ -57,14 +57,28 @@ def _verdict(low: float, high: float, theory: float | None) -> str:
     return "meets the theory" if theory is not None and low <= theory else "beats sampling only"
 
 
+def _between_seeds(used: pl.DataFrame) -> float:
+    """The interval's reach by the spread of the seeds' own slopes, which a common line's residuals understate."""
+    x, y = pl.col("n").log(), pl.col("epsilon").log()
+    ladders = (
+        used.group_by("replicate").agg(slope=pl.cov(x, y) / x.var(), sizes=x.n_unique())
+        if "replicate" in used
+        else None
+    )
+    slopes = [] if ladders is None else ladders.filter(pl.col("sizes") >= FEWEST_SIZES)["slope"].to_list()
+    return float(stats.t.ppf(0.975, len(slopes) - 1) * stats.sem(slopes)) if len(slopes) > 2 else 0
+
+
 def _fit(points: pl.DataFrame, d: float, p: float) -> dict[str, Any]:
     theory, used = theory_slope(d, p), points.filter(pl.col("left_out").is_null())
+    used = used.unique(["n", "epsilon"], maintain_order=True)  # A method that ignores its seed has no replicates.
     if p % 2 == 0 and (points["left_out"] == "exact").any():
         return {"theory_slope": theory, "points": 0, "verdict": "exact"}
     if used["n"].n_unique() < FEWEST_SIZES:
         return {"theory_slope": theory, "points": used.height, "verdict": "too few points"}
     line = stats.linregress(used["n"].log().to_numpy(), used["epsilon"].log().to_numpy())
     reach = 0 if math.isnan(line.stderr) else stats.t.ppf(0.975, used.height - 2) * line.stderr
+    reach = max(reach, _between_seeds(used))
     slope, low, high = line.slope, line.slope - reach, line.slope + reach
     alphas = {name: -1 / each if each < 0 else None for name, each in [("", slope), ("_low", low), ("_high", high)]}
     return {

@@ -8,7 +8,8 @@ import numpy as np
 import polars as pl
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
-from scipy import stats
+
+from sweeplab.analysis.intervals import means
 
 SIGNALS = ("loss", "grad_norm")
 DETECTORS = ("sigma", "mad")
@@ -68,54 +69,40 @@ def mark_spikes(steps: pl.DataFrame, signal: str, window: int) -> pl.DataFrame:
     )
 
 
+def count_spikes(trials: pl.Series, marks: dict[str, pl.DataFrame], window: int) -> pl.DataFrame:
+    """From the `mark_spikes` of each signal."""
+    counts = []
+    for signal, marked in marks.items():
+        found = marked.group_by("trial_id").agg(pl.col(DETECTORS).sum(), eligible_steps=pl.col("sigma").count())
+        counts += [
+            trials.to_frame("trial_id")
+            .join(found, on="trial_id", how="left", maintain_order="left")
+            .select(
+                "trial_id",
+                signal=pl.lit(signal),
+                detector=pl.lit(detector),
+                window=pl.lit(window, pl.Int64),
+                spikes=pl.col(detector).fill_null(0).cast(pl.Int64),
+                eligible_steps=pl.col("eligible_steps").fill_null(0).cast(pl.Int64),
+            )
+            for detector in DETECTORS
+        ]
+    eligible = pl.col("eligible_steps")
+    return pl.concat(counts).with_columns(rate=pl.when(eligible > 0).then(pl.col("spikes") / eligible))
+
+
 def spike_rates(steps: pl.DataFrame, window: int) -> pl.DataFrame:
     """A row for each trial, signal and detector. With no eligible step the rate is null, not zero.
 
     `steps` has the columns trial_id and step, and loss or grad_norm, in any order of rows.
     """
-    trials, counts = steps.select(pl.col("trial_id").unique(maintain_order=True)), []
-    for signal in (signal for signal in SIGNALS if signal in steps):
-        marks = mark_spikes(steps, signal, window).group_by("trial_id")
-        for detector in DETECTORS:
-            found = marks.agg(spikes=pl.col(detector).sum(), eligible_steps=pl.col(detector).count())
-            counts.append(
-                trials.join(found, on="trial_id", how="left", maintain_order="left").select(
-                    "trial_id",
-                    pl.lit(signal).alias("signal"),
-                    pl.lit(detector).alias("detector"),
-                    pl.lit(window, pl.Int64).alias("window"),
-                    pl.col("spikes", "eligible_steps").fill_null(0).cast(pl.Int64),
-                )
-            )
-    eligible = pl.col("eligible_steps")
-    return pl.concat(counts).with_columns(rate=pl.when(eligible > 0).then(pl.col("spikes") / eligible))
-
-
-def divergence(steps: pl.DataFrame, window: int) -> pl.DataFrame:
-    """Whether each trial's loss stopped being finite, or ended above all of its first `window` values."""
-    if "loss" not in steps:
-        return steps.select(pl.col("trial_id").unique(), diverged=pl.lit(None, pl.Boolean))
-    loss = pl.col("loss").cast(pl.Float64).sort_by("step").drop_nulls()
-    blew_up = (loss.tail(window).median() > loss.head(window).max()).fill_null(False)
-    return steps.group_by("trial_id").agg(diverged=~loss.is_finite().all() | blew_up)
+    marks = {signal: mark_spikes(steps, signal, window) for signal in SIGNALS if signal in steps}
+    return count_spikes(steps["trial_id"].unique(maintain_order=True), marks, window)
 
 
 def rates_by_setting(rates: pl.DataFrame) -> pl.DataFrame:
-    """The mean rate over seeds with its 95% t interval, never without divergence and validation loss.
-
-    The seed is the unit. Spikes come in bursts, so pooling steps would make the interval far too narrow.
-    """
-    rate, diverged = pl.col("rate"), pl.col("diverged")
-    summary = rates.group_by("setting", "signal", "detector", maintain_order=True).agg(
-        pl.col("window").first(),
-        trials=pl.len(),
-        seeds=rate.count(),
-        rate=rate.mean(),
-        error=rate.std() / rate.count().sqrt(),
-        diverged=pl.when(diverged.count() > 0).then(diverged.sum()),
-        valid_loss=pl.col("valid_loss").mean(),
-    )
-    quantiles = pl.Series(stats.t.ppf(0.975, summary["seeds"].to_numpy().astype(float) - 1), nan_to_null=True)
-    # Seeds that agree exactly, as when none spikes, say nothing of the spread.
-    reach = pl.when(pl.col("error") > 0).then(pl.col("error") * quantiles)
-    return summary.with_columns(rate_low=(rate - reach).clip(0), rate_high=rate + reach).drop("error")
+    """The mean rate over seeds with its 95% t interval, never without divergence and validation loss."""
+    diverged = pl.col("diverged")
+    beside = pl.col("window").first(), pl.len().alias("trials"), pl.when(diverged.count() > 0).then(diverged.sum())
+    summary = means(rates, ["setting", "signal", "detector"], "rate", *beside, pl.col("valid_loss").mean())
+    return summary.with_columns(pl.col("rate_low").clip(0))

@@ -205,13 +205,25 @@ def analyze(
     path: Annotated[Path, Argument(metavar="DIR|FILE", help="A sweep folder, or a table of your own.")],
     out: Annotated[Path | None, Option(help="Where to write. Default: DIR/analysis, or FILE-analysis.")] = None,
     window: Annotated[int | None, Option(min=2, help="How many steps a spike is judged against.")] = None,
+    baseline: Annotated[str | None, Option(help="The arm to compare with. Default: baseline, or the first.")] = None,
+    minimize: Annotated[str | None, Option(help="The column whose lowest mean is the best.")] = None,
+    maximize: Annotated[str | None, Option(help="The column whose highest mean is the best.")] = None,
+    column: Annotated[list[str] | None, Option(metavar="OURS=YOURS", help="For FILE, such as loss=train/loss.")] = None,
 ) -> None:
-    """Compute spike rates and the ε-exponent, and write a report."""
+    """Compare arms, fit the ε-exponent and more, and write a report."""
     folder = None if path.is_file() else sweeplab.load(path).folder
+    if minimize and maximize:
+        raise BadInput("--minimize and --maximize both name the best setting. Give one.")
+    if wrong := next((text for text in column or () if "=" not in text), None):
+        raise BadInput(f"--column {wrong}: write our name and yours, as in --column loss=train/loss.")
+    from sweeplab.analysis.reading import study_file, study_sweep
     from sweeplab.analysis.report import write_report
-    from sweeplab.analysis.study import study_file, study_sweep
+    from sweeplab.analysis.study import Choices
+    from sweeplab.analysis.summaries import Goal
 
-    study = study_sweep(folder, window) if folder else study_file(path, window)
+    goal = Goal(metric, bool(maximize)) if (metric := minimize or maximize) else None
+    choices = Choices(window, baseline, goal, dict(text.split("=", 1) for text in column or ()))
+    study = study_sweep(folder, choices) if folder else study_file(path, choices)
     page = write_report(study, out or (path / "analysis" if folder else path.with_name(f"{path.stem}-analysis")))
     printing.findings(study)
     print(f"Report: {page}")

@@ -110,6 +110,9 @@ def findings(study: "Study") -> None:
 
     for caveat in study.caveats if study.tables else [*study.caveats, NOTHING]:
         print(caveat, end="\n\n")
-    for section in sections(study.tables):
-        more = [f"and {len(section.lines) - MOST_LINES:,} more in the report"] * (len(section.lines) > MOST_LINES)
-        print(section.title, *section.lines[:MOST_LINES], *more, *section.notes, sep="\n  ", end="\n\n")
+    for stage, _, section in sections(study):
+        lines = [f"{name}: {text}" for name, text in section.lines[:MOST_LINES]]
+        more = ["and more in the report"] * (len(section.lines) > MOST_LINES)
+        print(f"{stage}: " * bool(stage) + section.title, *lines, *more, *section.notes, sep="\n  ", end="\n\n")
+    if study.tables:
+        print("Figures in brackets are 95% intervals.")

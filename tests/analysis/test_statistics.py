@@ -5,8 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from sweeplab.analysis.compression import frontier
 from sweeplab.analysis.exponents import choose_points, fit_exponents
-from sweeplab.analysis.spikes import divergence, mark_spikes, rates_by_setting, spike_rates
+from sweeplab.analysis.generalization import generalization, total_variation
+from sweeplab.analysis.runs import run_facts
+from sweeplab.analysis.spikes import mark_spikes, rates_by_setting, spike_rates
 
 
 def run(values, trial="t"):
@@ -51,7 +54,16 @@ def test_a_constant_run_has_no_spike_and_a_short_one_no_rate():
 def test_divergence_includes_a_finite_blow_up():
     falling = np.linspace(5, 2, 100)
     runs = [run(falling, "fine"), run([*falling, np.inf], "infinite"), run([*falling, *[265] * 20], "blown up")]
-    assert dict(divergence(pl.concat(runs), 20).rows()) == {"fine": False, "infinite": True, "blown up": True}
+    runs += [run([5.0, 1e4, *[265] * 99], "at once"), run([*falling[:50], np.nan, None, *falling[50:]], "gaps")]
+    facts = run_facts(pl.concat(runs).reverse(), 20)
+    assert dict(facts["trial_id", "diverged_step"].rows()) == {
+        "fine": None,
+        "gaps": None,
+        "infinite": 99,
+        "blown up": 99,
+        "at once": 0,
+    }
+    assert facts["diverged"].equals(facts["diverged_step"].is_not_null(), check_names=False)
 
 
 def test_the_interval_takes_the_seed_as_its_unit():
@@ -102,3 +114,55 @@ def test_no_slope_is_fitted_to_two_ratios_or_to_an_exact_sketch():
         (fitted([64, 3072], [0.1, 0.0], p=2.0)[0], "too few points"),
     ]:
         assert (fit["slope"], fit["verdict"]) == (None, verdict)
+
+
+@pytest.mark.parametrize("spread_of_slopes", [0, 0.1])
+def test_the_slopes_interval_covers(spread_of_slopes):
+    random, n, seeds = np.random.default_rng(0), np.array([32, 54, 91, 152, 256]), 4
+    slopes = -1 + spread_of_slopes * random.standard_normal((300, seeds, 1))
+    epsilon = (n / 90.0) ** slopes * random.lognormal(0, 0.05, (300, seeds, len(n)))
+    source, seed, rung = (index.ravel() for index in np.indices(epsilon.shape))
+    columns = {"source": source, "replicate": seed, "n": n[rung], "epsilon": epsilon.ravel()}
+    fits = fit_exponents(choose_points(pl.DataFrame(columns | {"method": "x", "d": 4, "p": 1, "m": 3072})))
+    assert ((fits["slope_low"] < -1) & (fits["slope_high"] > -1)).mean() >= 0.93
+
+
+def test_seeds_that_a_method_ignores_do_not_narrow_its_interval():
+    n, epsilon = [32, 64, 128, 256], [0.03, 0.017, 0.007, 0.004]
+    assert fitted(n * 5, epsilon * 5)[0] == fitted(n, epsilon)[0]
+
+
+def test_the_sampling_floor():
+    counts = np.random.default_rng(1).multinomial(2000, np.full(100, 0.01), 2)
+    distance, floor, high = total_variation(*counts)
+    assert floor == pytest.approx(0.125, abs=0.005) and 0.1 < distance < high
+
+
+def test_generalization_by_hand():
+    cells = [
+        ("train", 0, 0, 0, 70),
+        ("train", 0, 1, 1, 30),
+        ("test", 0, 0, 0, 50),
+        ("test", 0, 0, 1, 20),
+        ("test", 0, 1, 0, 30),
+    ]
+    counts = pl.DataFrame(cells, ["split", "feature", "label", "prediction", "count"], orient="row")
+    row = generalization(counts.with_columns(trial_id=pl.lit("t"))).row(0, named=True)
+    assert [row[name] for name in ("train_error", "test_error", "distance", "calibration")] == pytest.approx(
+        [0, 0.5, 0.5, 0.1]
+    )
+
+
+def test_a_tuned_model_must_match_a_dense_one_that_was_tuned_too():
+    ratio, fixed = np.array([1, 0.8, 0.5, 0.25]), {"source": "s", "method": "m", "dense_perplexity": 50.0}
+    sizes = {
+        "activation_bytes": 100 * ratio,
+        "dense_activation_bytes": 100,
+        "inference_seconds": 1,
+        "dense_inference_seconds": 1,
+    }
+    rows = pl.DataFrame(fixed | sizes | {"ratio": ratio, "perplexity": [30, 30, 30.2, 40.0]}, strict=False)
+    assert frontier(rows)["reached"].to_list() == [False, False, True, True]
+    tuned = rows.with_columns(untuned_perplexity=60.0)
+    assert frontier(tuned)["reached"].to_list() == [False, False, True, False]
+    assert frontier(tuned[1:])["reached"].to_list() == [False, None, None]

@@ -1,0 +1,1 @@
+"""The figures. Each function gives matplotlib figures with their captions, and does no statistics."""
