@@ -77,7 +77,7 @@ def _arm_row(pairs: pl.DataFrame) -> dict[str, Any]:
         "penalty_gradient_share": pairs["penalty_gradient_share"].fill_nan(None).mean(),
         "outlasts": outlasts,
         "p_divergence": p_divergence,
-        "p_loss": permutation_p(*_sound(pairs, "loss")),
+        **dict.fromkeys(["p_loss", "p_loss_alone"], permutation_p(*_sound(pairs, "loss"))),
         "p_rms": permutation_p(*_sound(pairs, "activation_rms")),
     }
 
@@ -110,7 +110,7 @@ def _verdict(row: dict[str, Any], family: int) -> tuple[str, str]:
             return "only rescales activations", f"their RMS is {growth:.2f} times the baseline's, with tails no lighter"
     if row["pairs"] < FEWEST_PAIRS:
         return "too few seeds", f"only {row['pairs']} pairs have rates and did not diverge"
-    if (row["p_value"] or 1) < LEVEL < family * 2.0 ** (1 - row["pairs"]):
+    if min(row["p_value"] or 1, row["p_loss_alone"] or 1) < LEVEL < family * 2.0 ** (1 - row["pairs"]):
         return (
             "too few seeds",
             f"to stand out among {family} tests takes {math.floor(math.log2(family / LEVEL)) + 2} pairs",
@@ -151,7 +151,7 @@ def compare_arms(trials: pl.DataFrame, rates: pl.DataFrame, baseline: str) -> tu
     def frame(rows: list[dict[str, Any]]) -> pl.DataFrame:
         return pl.DataFrame(rows, infer_schema_length=None).cast({pl.Null: pl.Float64}).cast({"seeds_needed": pl.Int64})
 
-    return frame(rows), frame(arms).drop("outlasts", "p_rms")
+    return frame(rows), frame(arms).drop("outlasts", "p_rms", "p_loss_alone")
 
 
 def learning_rate_losses(trials: pl.DataFrame) -> pl.DataFrame:

@@ -43,7 +43,7 @@ def _joined(*parts: str) -> str:
 
 
 def _verdict_line(row: Row) -> tuple[str, str]:
-    parts = [f"{row['verdict']}, since {row['reason']}."]
+    parts = []
     if row["ratio"] is not None:
         p = "" if row["p_corrected"] is None else f", corrected p = {row['p_corrected']:.2g}"
         parts.append(
@@ -66,7 +66,7 @@ def _verdict_line(row: Row) -> tuple[str, str]:
             )
     if row["verdict"] in ("too few seeds", "no detectable effect") and (row["seeds_needed"] or 0) > row["pairs"]:
         parts.append(f"To find a {1 - WORTH_FINDING:.0%} cut would take about {row['seeds_needed']:,} seeds.")
-    return _joined(row["arm"], row["context"]), " ".join(parts)
+    return _joined(row["arm"], row["context"]), f"{row['verdict']}, since {row['reason']}.\n{' '.join(parts)}"
 
 
 def _verdicts(verdicts: pl.DataFrame) -> Section:
@@ -84,7 +84,11 @@ def _rate_line(row: Row) -> tuple[str, str]:
     rate = "no rate, since no run is longer than the window"
     if row["rate"] is not None:
         rate = f"{_estimate(row, 'rate', '.1f', 1000)} over {_count(row['seeds'], 'seed')}"
-    loss = "no validation loss" if row["valid_loss"] is None else f"validation loss {row['valid_loss']:.3f}"
+    loss = (
+        "no validation loss"
+        if row["valid_loss"] is None
+        else f"validation loss {row['valid_loss']:.4g}".replace("nan", "not finite")
+    )
     return row["setting"], f"{rate}; {row['diverged']} of {row['trials']} diverged; {loss}"
 
 
@@ -173,7 +177,9 @@ def _best(best: pl.DataFrame) -> Section:
     row, notes = best.row(0, named=True), []
     if row["edges"]:
         notes.append(f"It lies at the edge of the grid in {' and '.join(row['edges'])}: a better one may lie beyond.")
-    if row["rivals"]:
+    if row["seeds"] == 1:
+        notes.append("With one seed, it may be best by chance.")
+    elif row["rivals"]:
         notes.append(
             f"Its interval overlaps that of {_count(row['rivals'], 'other setting')}, so it may be best by chance."
         )
@@ -232,6 +238,6 @@ def sections(study: Study) -> Iterator[tuple[str, str, Section]]:
     if "cost" in study.tables:
         lines = _lines(
             study.tables["cost"],
-            lambda row: (row["stage"], f"{row['cpu_hours']:,.2f} CPU-hours and {row['gpu_hours']:,.2f} GPU-hours"),
+            lambda row: (row["stage"], f"{row['cpu_hours']:,.3f} CPU-hours and {row['gpu_hours']:,.3f} GPU-hours"),
         )
         yield "", "cost", Section("Cost", lines, ["Of finished trials only, without start-up and failed attempts."])

@@ -12,7 +12,7 @@ SKETCH_COLUMNS = ("d", "p", "n", "epsilon")
 _STEPS = ["trial_id", "arm", "seed"], ["step", *SIGNALS, "valid_loss", "lr"], ["trial_id", "step"]
 _SKETCHES = ["source", "method", "seed"], [*SKETCH_COLUMNS, "m"], ["d", "p", "n"]
 _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"]
-_CSV = "A CSV must be UTF-8, with commas between cells and the column names in its first row"
+_CSV = "A CSV must be UTF-8, with commas between cells, LF or CRLF line ends, and the column names in its first row"
 
 
 def _scan(path: Path) -> pl.LazyFrame:

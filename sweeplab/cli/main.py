@@ -250,4 +250,5 @@ def doctor(
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # Some logins have an ASCII locale.
     app(prog_name="sweeplab")

@@ -111,7 +111,7 @@ def findings(study: "Study") -> None:
     for caveat in study.caveats if study.tables else [*study.caveats, NOTHING]:
         print(caveat, end="\n\n")
     for stage, _, section in sections(study):
-        lines = [f"{name}: {text}" for name, text in section.lines[:MOST_LINES]]
+        lines = [f"{name}: {text}".replace("\n", "\n    ") for name, text in section.lines[:MOST_LINES]]
         more = ["and more in the report"] * (len(section.lines) > MOST_LINES)
         print(f"{stage}: " * bool(stage) + section.title, *lines, *more, *section.notes, sep="\n  ", end="\n\n")
     if study.tables:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 MOST_PANELS = 18
 # Users' labels are text, not TeX. Text stays text in an SVG too, where a browser draws any script.
@@ -59,7 +59,9 @@ def logarithmic(axes: Axes, which: str) -> None:
         axis = getattr(axes, f"{name}axis")
         axis.set_major_formatter("{x:g}")
         low, high = axis.get_view_interval()
-        axis.set_minor_formatter("{x:g}" if name == "y" and high < 5 * low else NullFormatter())
+        axis.set_minor_formatter(NullFormatter())
+        if high < 100 * low:  # Powers of ten alone would leave it with one number, or none.
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5)) if high > 5 * low else MaxNLocator(5))
 
 
 def as_file(figure: Figure, kind: str) -> bytes:
@@ -72,4 +74,5 @@ def as_file(figure: Figure, kind: str) -> bytes:
             dpi=100 if kind == "svg" else 300,
             metadata={"Date" if kind == "svg" else "CreationDate": None},
         )
+    figure.set_layout_engine("none")  # The layout is settled, and is half of the work.
     return file.getvalue()
