@@ -159,11 +159,13 @@ def test_the_fitted_methods_are_seeded_and_well_formed_on_awkward_bases(method, 
         assert fit_sketch(basis, p, n, method, seed=1).weights.tolist() == sketch.weights.tolist()
 
 
-@pytest.mark.parametrize("cached", [2**20, 0])
+@pytest.mark.parametrize("cached", [2**22, 0])
 def test_a_ladder_gives_the_sketches_of_separate_fits(monkeypatch, cached):
     basis = random_basis(400, 5)
-    alone = {n: fit_sketch(basis, 3, n, "greedy") for n in (30, 10, 90, 60)}
+    best = fit_sketch(basis, 3, 90, "greedy").epsilon
     monkeypatch.setattr(greedy, "CACHED_ELEMENTS", cached)
+    alone = {n: fit_sketch(basis, 3, n, "greedy") for n in (30, 10, 90, 60)}
+    assert alone[90].epsilon < 1.4 * best
     sketcher = Sketcher(basis, 3)
     for n, expected in alone.items():
         np.testing.assert_allclose(sketcher.fit(n, "greedy").weights, expected.weights, rtol=1e-6)

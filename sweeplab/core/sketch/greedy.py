@@ -10,9 +10,11 @@ from sweeplab.core.sketch.problem import Problem
 REFILLS = 6
 # A row whose Schur diagonal is below this repeats the chosen ones, to rounding error.
 SPANNED = 1e-13
-# Once the factor has left the cache, one pass over it serves the likeliest next pivots together.
-CACHED_ELEMENTS = 2**20
-LIKELY_PIVOTS = 24
+# Once the factor has left the cache, one pass over it serves the likeliest next pivots together, and those
+# are taken for as long as their gain is nearly the best.
+CACHED_ELEMENTS = 2**22
+LIKELY_PIVOTS = 32
+NEARLY_BEST = 0.8
 
 
 class Greedy:
@@ -42,31 +44,32 @@ class Greedy:
         factor = self.factor[: len(self.chosen)]
         self._residual = self.problem.target - self.coordinates[: len(factor)] @ factor
         self._schur = 1 - torch.linalg.vector_norm(factor, dim=0).square()
-        self._projections: dict[int, Tensor] = {}  # Of likely pivots, onto the first `_projected` rows.
-        self._projected = 0
+        self._projected = 0  # The rows onto which the likely pivots have been projected.
+        self._likely: Tensor
+        self._projections: Tensor
 
-    def _column(self, pivot: int, gain: Tensor) -> Tensor:
-        """The pivot's column of K, less its projection onto the chosen rows."""
-        column, factor = self.problem.kernel(pivot), self.factor[: len(self.chosen)]
-        if factor.numel() > CACHED_ELEMENTS:
-            if pivot not in self._projections:
-                likely = [pivot, *gain.topk(LIKELY_PIVOTS).indices.tolist()[1:]]
-                self._projections = dict(zip(likely, factor[:, likely].T @ factor, strict=True))
-                self._projected = len(factor)
-            column -= self._projections[pivot]
-            factor = factor[self._projected :]
-        return column.addmv_(factor.T, factor[:, pivot], alpha=-1)
+    def _pivot(self, gain: Tensor) -> tuple[int, Tensor]:
+        """The next row, and its column of K less the projection onto the chosen rows."""
+        factor = self.factor[: len(self.chosen)]
+        if factor.numel() <= CACHED_ELEMENTS:
+            column = self.problem.kernel(pivot := int(gain.argmax()))
+        else:
+            if not self._projected or gain[self._likely].max() < NEARLY_BEST * gain.max():
+                self._likely, self._projected = gain.topk(LIKELY_PIVOTS).indices, len(factor)
+                self._projections = factor[:, self._likely].T @ factor
+            pivot = int(self._likely[best := gain[self._likely].argmax()])
+            column, factor = self.problem.kernel(pivot) - self._projections[best], factor[self._projected :]
+        return pivot, column.addmv_(factor.T, factor[:, pivot], alpha=-1)
 
     def _fill(self, n: int) -> None:
         """Add the row that lowers the mean squared error most, until there are n or none helps."""
         for slot in range(len(self.chosen), n):
             gain = (self._residual * self._schur.rsqrt()).masked_fill_(self._schur < SPANNED, 0)
-            coordinate, best = gain.max(0)
-            if coordinate < 1e-15:
+            if gain.max() < 1e-15:
                 return
-            column = self._column(pivot := int(best), gain).div_(self._schur[pivot].sqrt())
-            self.factor[slot], self.coordinates[slot] = column, coordinate
-            self._residual.addcmul_(column, coordinate, value=-1)
+            pivot, column = self._pivot(gain)
+            self.factor[slot], self.coordinates[slot] = column.div_(self._schur[pivot].sqrt()), gain[pivot]
+            self._residual.addcmul_(column, gain[pivot], value=-1)
             self._schur.addcmul_(column, column, value=-1)
             self._schur[pivot] = 0
             self.chosen.append(pivot)
