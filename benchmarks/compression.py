@@ -93,7 +93,7 @@ def all_layers(held_out):
         "before": before,
         "after": [r["perplexity"] for r in (whole, ours, theirs)],
     }.items():
-        rise = f"our rise is {(own - dense) / (other - dense):.2f} of theirs"
+        rise = f"our rise is {(own - dense) / (other - dense):.2g} of theirs"
         print(f"All halved, {when} tuning: dense {dense:.2f}, ours {own:.2f}, Torch-Pruning {other:.2f}: {rise}")
     speed = ours["dense_inference_seconds"] / ours["inference_seconds"]
     print(f"  Compressing took {ours['seconds']:.0f} s, and inference is {speed:.2f} times as fast")

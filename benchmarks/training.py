@@ -110,7 +110,7 @@ def between_trials(count):
     )
     stamps = [json.loads(line.lower()) for line in Path("stamps").read_text().splitlines()]
     firsts = [index for index, (_, training) in enumerate(stamps) if training]
-    gaps = [stamps[index][0] - stamps[index - 2][0] for index in firsts[1:]]
+    gaps = [stamps[index][0] - stamps[index - 3][0] for index in firsts[1:]]
     assert sweeplab.load("sweeps/gaps").status().finished
     report(
         "from one training to the next one's first step",

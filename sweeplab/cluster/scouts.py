@@ -51,5 +51,5 @@ class Scouts:
             return
         if not any(trial in ledger.done for trial in folder.trial_ids(self._work.trials)):
             what = f"{self._stage} was stopped, since {len(failures)} trials from all over its grid failed alike"
-            folder.add_note(self._number, f"{what}. Fix the cause and resume, or set keep_going = true in the stage.")
+            folder.add_note(self._number, f"{what}. Fix the cause and resume, or submit it with keep_going = true.")
             folder.mark(self._number, HALTED.format(stage=self._stage))

@@ -38,6 +38,16 @@ def evaluate(forward: Callable[[Tensor], Tensor], samples: Batch, size: int) -> 
     return Evaluation(total / len(samples.inputs), torch.cat(predictions))
 
 
+@torch.no_grad()
+def check_causal(model: nn.Module, tokens: Tensor) -> None:
+    """Refuse a language model that looks ahead, whose loss would mean nothing. `tokens` is one sample, (1, T)."""
+    half = tokens.shape[1] // 2
+    changed = torch.cat([tokens[:, :half], (tokens[:, half:] - 1).abs()], dim=1)
+    first, second = logits_of(model.eval()(torch.cat([tokens, changed])))[:, :half]
+    if half and (first - second).abs().max() > 1e-4 * first.abs().max():
+        raise ValueError("this model is not causal: its predictions depend on later tokens")
+
+
 def forward_flops(model: nn.Module, inputs: Tensor) -> int:
     """Of its matrix products and convolutions. Attention is spelt out, so that every device counts the same."""
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from sweeplab.core.compression.blocks import assign
 from sweeplab.jobs.engine import Engine, deepspeed
 
 _SCALER = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -66,6 +67,11 @@ def save(engine: Engine, directory: Path) -> None:
 
 def read(directory: Path) -> dict[str, Tensor]:
     return {name: tensor for file in directory.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def load_weights(model: nn.Module, saved: dict[str, Tensor]) -> None:
+    """Before an engine is made of the model."""
+    assign(model, {name: tensor for name, tensor in saved.items() if ":" not in name})
 
 
 def load_rest(engine: Engine, directory: Path, saved: dict[str, Tensor], idle_step: Callable[[], object]) -> None:

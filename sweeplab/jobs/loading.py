@@ -12,6 +12,7 @@ from torch import nn
 
 from sweeplab.core.data.preparing import mapped, prepare_images, prepare_text
 from sweeplab.core.data.samples import Corpus, Images
+from sweeplab.core.evaluation import check_causal
 from sweeplab.core.models.network import Architecture, Network
 from sweeplab.core.models.pretrained import load_pretrained
 from sweeplab.jobs import sources
@@ -79,16 +80,24 @@ def load_data(context: Context, data: Data, model: Model, seed: int) -> Splits:
     return Splits(train, valid)
 
 
-def build_model(model: Model, samples: Corpus | Images, seed: int, *, causal: bool = True) -> nn.Module:
-    torch.manual_seed(seed)
-    if model.pretrained:
-        return load_pretrained(sources.repository(model.pretrained, weights=True), causal=causal)
-    design: dict[str, Any] = model.model_dump(exclude={"pretrained", "options"})
-    if model.is_built_in:
-        return Network(Architecture(**design), samples.shape, samples.outputs)
+def _own_model(model: Model, offered: dict[str, Any]) -> nn.Module:
     build = import_function(model.kind)
-    offered = design | {"shape": samples.shape, "outputs": samples.outputs}
     asked = {name: offered[name] for name in inspect.signature(build).parameters if name in offered}
     if not isinstance(built := build(**asked | (model.options or {})), nn.Module):
         raise TypeError(f"{model.kind} returned a {type(built).__name__}, and not a torch.nn.Module")
+    return built
+
+
+def build_model(model: Model, samples: Corpus | Images, seed: int, *, causal: bool = True) -> nn.Module:
+    """`causal` says that a model of text has to predict the next token."""
+    torch.manual_seed(seed)
+    design: dict[str, Any] = model.model_dump(exclude={"pretrained", "options"})
+    if model.is_built_in:
+        return Network(Architecture(**design), samples.shape, samples.outputs)
+    if model.pretrained:
+        built = load_pretrained(sources.repository(model.pretrained, weights=True), causal=causal)
+    else:
+        built = _own_model(model, design | {"shape": samples.shape, "outputs": samples.outputs})
+    if causal and isinstance(samples, Corpus):
+        check_causal(built, samples.batch(1, 0, 0).inputs)
     return built

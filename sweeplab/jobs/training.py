@@ -9,7 +9,6 @@ from dataclasses import asdict, dataclass
 import torch
 from torch import nn
 
-from sweeplab.core.compression.blocks import assign
 from sweeplab.core.data.samples import Corpus, Images
 from sweeplab.core.evaluation import forward_flops
 from sweeplab.core.models.network import Network
@@ -58,7 +57,8 @@ class Trainer:
             raise ValueError(f"flops = {training.flops:g} is less than one step, which takes {self.step_flops:g}")
 
         if checkpoint := context.last_checkpoint:
-            assign(model, saved := engine_state.read(checkpoint))
+            saved = engine_state.read(checkpoint)
+            engine_state.load_weights(model, saved)
         self.engine = Engine(model.to(device).train(), training, device)
         self._step, self.progress = Stepper(self.engine, training, self._sites), Progress()
         if checkpoint:

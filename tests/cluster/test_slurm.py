@@ -93,7 +93,8 @@ def test_nothing_is_queued_twice_and_later_edits_do_not_reach_it(project, slurm)
     project.run("cancel", "copy")
     project.write("study.toml", WAITING.format([1, 2, 3, -4]) + CHILDREN)
     project.submit(*ON_SLURM)
-    assert project.counts("b") == {"queued": 4} and "(Dependency)" in squeue("%R")
+    assert project.counts("b") == {"queued": 4}
+    eventually(lambda: "(Dependency)" in squeue("%R"))
 
     project.write("go", "")
     project.run("status", "out", "--watch")

@@ -55,6 +55,10 @@ def test_blocks_get_smaller_stay_close_and_load_again(kind, tmp_path):
 
     save_compressed(model, tmp_path / "file")
     assert error(load_compressed(build(kind)[0], tmp_path / "file"), model, inputs) == 0
+    model.register_buffer("extra", torch.ones(1))
+    save_compressed(model, tmp_path / "file")
+    with pytest.raises(ValueError, match="for another model: it has no extra"):
+        load_compressed(build(kind)[0], tmp_path / "file")
 
 
 @pytest.mark.parametrize(

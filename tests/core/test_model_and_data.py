@@ -6,7 +6,7 @@ import torch
 
 from sweeplab.core.data import preparing
 from sweeplab.core.data.samples import Corpus, Images
-from sweeplab.core.evaluation import forward_flops
+from sweeplab.core.evaluation import check_causal, forward_flops
 from sweeplab.core.models.layers import FeedForward, SpatialGate
 from sweeplab.core.models.network import Architecture, Network
 from sweeplab.core.sites import norm_layers
@@ -43,6 +43,19 @@ def test_classifiers_see_every_pixel_and_keep_images_apart(design):
     logits = model(images)
     (gradient,) = torch.autograd.grad(logits[0, 0], images)
     assert logits.shape == (2, 5) and gradient[0].all() and not gradient[1].any()
+
+
+def test_a_model_that_looks_ahead_is_refused():
+    from transformers import AutoModelForCausalLM, BertConfig, GPT2Config
+
+    sizes, tokens = (
+        {"vocab_size": 50, "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1},
+        torch.arange(8)[None],
+    )
+    torch.manual_seed(0)
+    check_causal(AutoModelForCausalLM.from_config(GPT2Config(**sizes)), tokens)
+    with pytest.raises(ValueError, match="not causal"):
+        check_causal(AutoModelForCausalLM.from_config(BertConfig(**sizes)), tokens)
 
 
 @pytest.mark.parametrize("split", [True, False])

@@ -1,3 +1,5 @@
+import io
+import json
 import math
 
 import numpy as np
@@ -5,6 +7,7 @@ import polars as pl
 import pytest
 import torch
 from harness import Project, tiny_language_model
+from PIL import Image
 from safetensors.numpy import save_file
 
 import sweeplab
@@ -46,9 +49,22 @@ arms.safetensors = { basis = "basis.safetensors", tensor = "u" }
 arms.activations = { activations = "activations.npy" }
 arms.circle = { sphere = 600, d = 2, method = "minimax" }
 arms.pretrained = { pretrained = "tiny", layer = "model.layers.0.mlp.act_fn", calibration = 2048 }
+arms.vision = { pretrained = "resnet", layer = "embedder.embedder.activation", data.train = "images.parquet" }
 """
 BASIS = np.random.default_rng(0).standard_normal((90, 5))
 pytestmark = pytest.mark.xdist_group("sketch")
+
+
+def tiny_vision_model(root):
+    from transformers import ResNetConfig, ResNetModel
+
+    ResNetModel(ResNetConfig(embedding_size=40, hidden_sizes=[8], depths=[1])).save_pretrained(root / "resnet")
+    settings = {"size": {"shortest_edge": 16}, "image_mean": [0.5] * 3, "image_std": [0.2] * 3}
+    (root / "resnet/preprocessor_config.json").write_text(json.dumps(settings))
+    files = [io.BytesIO() for _ in range(20)]
+    for seed, file in enumerate(files):
+        Image.fromarray(np.random.default_rng(seed).integers(256, size=(8, 8, 3), dtype=np.uint8)).save(file, "png")
+    pl.DataFrame({"image": [file.getvalue() for file in files], "label": 0}).write_parquet(root / "images.parquet")
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +76,7 @@ def sweep(tmp_path_factory):
     pl.DataFrame({"name": "a", "row": BASIS.tolist()}).write_parquet(root / "lists.parquet")
     save_file({"u": BASIS, "other": np.ones(1)}, root / "basis.safetensors")
     tiny_language_model(root / "tiny", PYTHON_MANUAL.read_text()[:20_000])
+    tiny_vision_model(root)
     sweep = sweeplab.submit(project.write("study.toml", STUDY), quiet=True)
     assert sweep.status().finished, sweep.status().failures
     return sweep
@@ -79,7 +96,9 @@ def test_every_source(sweep):
     assert 0 < exact["held_out_error"] < exact["held_out_max_error"] <= exact["epsilon"]
     assert all(0.8 * row["epsilon"] < row["random_epsilon"] <= 1.001 * row["epsilon"] for row in rows.values())
     assert rows["circle"]["epsilon"] == pytest.approx(math.tan(math.pi / 48) ** 2, rel=0.1)
-    assert rows["pretrained"]["m"] == 64 and 0 < rows["pretrained"]["explained_variance"] < 1
+    assert (rows["pretrained"]["m"], rows["vision"]["m"]) == (64, 40) and 0 < rows["pretrained"][
+        "explained_variance"
+    ] < 1
 
 
 def test_sketches_of_a_trained_model(sweep):
@@ -88,7 +107,7 @@ def test_sketches_of_a_trained_model(sweep):
     assert (by_index["m"], by_index["n"], by_index["rows"]) == (64, 16, 3)
     assert searched["explained_variance"] >= 0.6 and searched["epsilon"] <= 0.1 and searched["n"] == searched["rows"]
     assert sweep.results("sketch").filter(arm="wrecked")["epsilon"].is_null().all()
-    assert len(list(sweep.path.glob("cache/*/components.safetensors"))) == 2 * 2 + 2
+    assert len(list(sweep.path.glob("cache/*/components.safetensors"))) == 2 * 2 + 3
 
 
 def test_a_compressed_model_is_measured_tuned_and_loads_again(sweep):

@@ -198,6 +198,8 @@ def test_a_killed_run_goes_on_bit_for_bit_and_on_another_number_of_ranks(project
     assert project.results()["trial_resumes"].to_list() == [1] * 5
     assert project.results("same", "steps").equals(calm.results("same", "steps"))
     assert project.results("same")["valid_loss"].equals(calm.results("same")["valid_loss"])
+    for folders in zip(*(each.results("same")["trial_artifacts"] for each in (project, calm)), strict=True):
+        torch.testing.assert_close(*(load_file(f"{folder}/model.safetensors") for folder in folders), atol=0, rtol=0)
     resumed, undisturbed = (each.results("other", "steps")["loss"].to_list() for each in (project, calm))
     assert resumed == pytest.approx(undisturbed, abs=1e-4)
 

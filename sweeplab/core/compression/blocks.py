@@ -126,6 +126,8 @@ def assign(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     own: dict[str, Tensor] = {**dict(model.named_parameters()), **dict(model.named_buffers())}
     if missing := own.keys() - tensors.keys():
         raise ValueError(f"these weights are for another model: they lack {min(missing)}")
+    if extra := [name for name in tensors if name not in own and name.removesuffix("bias") + "weight" not in own]:
+        raise ValueError(f"these weights are for another model: it has no {min(extra)}")  # A fold may add a bias.
     for name, tensor in sorted(tensors.items(), reverse=True):
         path, _, attribute = name.rpartition(".")
         if name in own and own[name].shape == tensor.shape:

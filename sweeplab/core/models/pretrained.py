@@ -33,8 +33,6 @@ def load_pretrained(folder: Path, *, causal: bool) -> nn.Module:
     config = transformers.AutoConfig.from_pretrained(folder)
     saved = getattr(transformers, config.architectures[0]) if config.architectures else transformers.AutoModel
     kind = transformers.AutoModelForCausalLM if causal else saved
-    if causal and saved.__name__.endswith("ForMaskedLM"):  # It would load, and then see the tokens that it predicts.
-        raise ValueError(f"{saved.__name__} is not a causal language model")
     model: nn.Module = kind.from_pretrained(folder, dtype="float32", use_safetensors=True)
     model.config.use_cache = False  # type: ignore[union-attr]
     if getattr(model, "main_input_name", None) == "pixel_values":

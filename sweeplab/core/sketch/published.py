@@ -52,5 +52,5 @@ def published(problem: Problem, n: int, random: torch.Generator, *, adam: bool) 
             added = agreement.topk(count).indices
             chosen, z = torch.cat([chosen, added]), torch.cat([z, z.new_zeros(count)])
             new = shares[added] - shares[added].mean(1, keepdim=True)
-            missing -= torch.linalg.lstsq(new.T, missing[:, None]).solution[:, 0] @ new
+            missing -= torch.linalg.pinv(new @ new.T, hermitian=True) @ (new @ missing) @ new
     return min(rounds, key=lambda each: float((each[1] @ shares[each[0]].double() - 1).abs().max()))
