@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from sweeplab.cluster.backend import backend
+from sweeplab.cluster.options import choose
 from sweeplab.cluster.watcher import Watcher
 from sweeplab.sweep.errors import BadInput
 from sweeplab.sweep.folder import LAUNCHED, Folder
-from sweeplab.sweep.settings import read_settings, read_text
+from sweeplab.sweep.settings import read_text
 from sweeplab.sweep.status import Status, status
 from sweeplab.sweep.submission import Options, Source
 
@@ -23,27 +24,6 @@ if TYPE_CHECKING:
     from sweeplab.cluster.planning import Request
 
 StrPath: TypeAlias = str | os.PathLike[str]
-
-
-def _options(last: Options, on: str | None, site: StrPath | None, workers: int | None, wait: bool | None) -> Options:
-    """What is given, over what was given last time."""
-    from sweeplab.cluster.site import Site
-
-    on = on or last.on
-    if backend(on).FOREGROUND and site is not None:
-        raise BadInput("--site describes a cluster, but this would run here. Add --on slurm, or leave --site out.")
-    if workers is not None and workers < 1:
-        raise BadInput(f"--workers is {workers}. Give at least 1.")
-    site_file, settings = last.site_file if site is None else Path(site).absolute(), last.site
-    if site_file and (site is not None or site_file.is_file()):
-        settings = read_settings(site_file, Site).model_dump(exclude_unset=True)
-    return Options(
-        on=on,
-        site_file=site_file,
-        site=settings,
-        workers=workers or (last.workers if on == last.on else None),
-        wait=last.wait if wait is None else wait,
-    )
 
 
 class Sweep:
@@ -103,6 +83,7 @@ class Sweep:
         *,
         on: str | None = None,
         site: StrPath | None = None,
+        address: str | None = None,
         workers: int | None = None,
         wait: bool | None = None,
     ) -> "Sweep":
@@ -121,7 +102,7 @@ class Sweep:
         elif source.path.is_file() and read_text(source.path) != source.text:
             notes.append(f"{source.path} has been edited. To apply the edits, submit it instead of resuming.")
         trials = {name: self.folder.trials(stage.trials) for name, stage in last.stages.items()}
-        options = _options(last.options, on, site, workers, wait)
+        options = choose(last.options, on, site, address, workers, wait)
         return self._submit(Request(Expansion(last.name, last.stages, trials), source, code, options), notes)
 
     def _submit(self, request: "Request", notes: list[str]) -> "Sweep":
@@ -129,11 +110,11 @@ class Sweep:
         from sweeplab.cluster.submitting import publish_submission
 
         options = request.options
-        backend(options.on).check_available()
+        backend(options.backend).check_available()
         # ":" separates entries of the import path, and SLURM reads "%" and "\" in the paths of its logs.
-        if unusable := re.search(r"[:\n]" if options.on == "local" else r"[:\n%\\]", str(self.path)):
+        if unusable := re.search(r"[:\n]" if backend(options.backend).FOREGROUND else r"[:\n%\\]", str(self.path)):
             raise BadInput(f"{self.path}: workers cannot use a path with {unusable[0]!r} in it. Choose another --dir.")
-        watcher, placing, next_tick = Watcher(self.folder), backend(options.on), 0.0
+        watcher, placing, next_tick = Watcher(self.folder), backend(options.backend), 0.0
 
         def tick() -> None:
             nonlocal next_tick
@@ -181,13 +162,14 @@ def plan(
     *,
     on: str = "slurm",
     site: StrPath | None = None,
+    address: str | None = None,
     workers: int | None = None,
 ) -> "Cost":
     """What `submit` would run, and at what cost. Queues and writes nothing, and needs no SLURM."""
     from sweeplab.cluster.cost import cost
     from sweeplab.cluster.planning import Plan
 
-    folder, request = _request(file, dir, _options(Options(), on, site, workers, wait=False))
+    folder, request = _request(file, dir, choose(Options(), on, site, address, workers, wait=False))
     return cost(Plan(Watcher(folder), request))
 
 
@@ -197,14 +179,15 @@ def submit(
     *,
     on: str = "local",
     site: StrPath | None = None,
+    address: str | None = None,
     workers: int | None = None,
     wait: bool = False,
     quiet: bool = False,
 ) -> Sweep:
     """Run the trials of a sweep file that have no result and are not under way.
 
-    The folder is `sweeps/NAME` beside the file, unless `dir` is given. The local backend returns when the
-    work is over; SLURM returns at once, unless `wait`. Raises BadInput with nothing queued or written.
+    The folder is `sweeps/NAME` beside the file, unless `dir` is given. This returns when the work is
+    over; or at once if it went to SLURM, unless `wait`. Raises BadInput with nothing queued or written.
     """
-    folder, request = _request(file, dir, _options(Options(), on, site, workers, wait))
+    folder, request = _request(file, dir, choose(Options(), on, site, address, workers, wait))
     return Sweep(folder, quiet=quiet)._submit(request, [])

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sweeplab.api import Sweep, submit
-from sweeplab.cluster import scheduler, slurm
 from sweeplab.cluster.backend import NoAnswer
-from sweeplab.cluster.site import Site
+from sweeplab.cluster.slurm import arrays, scheduler
+from sweeplab.cluster.slurm.site import Site
 from sweeplab.sweep.errors import BadInput
 from sweeplab.sweep.folder import Folder
 from sweeplab.sweep.publish import publish
@@ -104,7 +104,7 @@ def _findings(scratch: Path, site: Path | None, settings: Site, gpus: int) -> It
 def examine(site: Path | None, directory: Path, gpus: int | None) -> Iterator[Finding]:
     """Works in a new folder in `directory`, which is kept only if it has the logs of a problem."""
     settings = read_settings(site, Site) if site else Site()
-    slurm.check_available()
+    arrays.check_available()
     if gpus is None:
         gpus = int(bool(settings.model_fields_set & {"gpu_type", "gpu_flag", "gpus_per_job"}))
     scratch, problem = Path(tempfile.mkdtemp(prefix="sweeplab-doctor-", dir=directory)).resolve(), False

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from harness import REPOSITORY, Project, eventually, squeue, unavailable
 from hypothesis import settings
+from namespace import attempts_to_leave, entered
 
 os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and threads that spin would starve each other.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of the many commands would compile the package again.
@@ -20,15 +21,23 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
-@pytest.fixture
-def project(tmp_path):
-    root = tmp_path / "a user's project"
+def _project(root):
     root.mkdir()
     project = Project(root)
     yield project
     for process in project.started:
         process.kill()
         process.wait()
+
+
+@pytest.fixture
+def project(tmp_path):
+    yield from _project(tmp_path / "a user's project")
+
+
+@pytest.fixture
+def other_project(tmp_path):
+    yield from _project(tmp_path / "another")
 
 
 @pytest.fixture(scope="session")
@@ -77,5 +86,26 @@ def slurm(cluster, monkeypatch):
 def strict_slurm(monkeypatch):
     """A cluster of this test's own, with accounting, enforced limits and warnings of preemption."""
     with started((*DAEMONS, "slurmdbd", "mariadbd"), "--strict") as scratch:
+        monkeypatch.setenv("SLURM_CONF", str(scratch / "slurm.conf"))
+        yield scratch
+
+
+@pytest.fixture
+def namespace():
+    if os.geteuid() or not shutil.which("ip"):
+        unavailable("Ray is tested in a network namespace, which needs root and iproute2")
+    with entered():
+        yield
+
+
+@pytest.fixture
+def sealed(namespace):
+    yield
+    assert attempts_to_leave() == 0
+
+
+@pytest.fixture
+def sealed_slurm(namespace, monkeypatch):
+    with started(DAEMONS) as scratch:
         monkeypatch.setenv("SLURM_CONF", str(scratch / "slurm.conf"))
         yield scratch

@@ -29,7 +29,9 @@ CODE = """
             while step == 3 and x == 1 and Path("hold").exists():
                 if not Path("deaf").exists() and context.should_stop:
                     return save()
-                Path("held").touch()
+                if context.rank == 0 and not Path("held").exists():
+                    Path("holder").write_text(str(os.getpid()))
+                    Path("held").touch()
                 time.sleep(0.02)
             time.sleep(float(os.environ.get("STEP_SECONDS", 0)))
             step += 1
@@ -62,7 +64,7 @@ def release(project):
     (project.root / "hold").unlink()
 
 
-def assert_undisturbed(project, trials=3):
+def assert_undisturbed(project, trials=3, more=0):
     steps = []
     for x in range(trials):
         total = 0.0
@@ -70,7 +72,7 @@ def assert_undisturbed(project, trials=3):
             total += random.Random(100 * x + step).random()
             steps.append((x, step, total))
     totals = [(x, total) for x, step, total in steps if step == STEPS]
-    assert project.counts() == {"done": 2 * trials}
+    assert project.counts() == {"done": 2 * trials + more}
     assert project.results("a", "steps")["x", "step", "total"].rows() == steps
     assert project.results("a")["x", "total"].rows() == totals
     assert project.results("b")["x", "double"].rows() == [(x, 2 * total) for x, total in totals]

@@ -29,6 +29,7 @@ class _Stage:
         rows = results.table(name)
         self.rows = rows.with_columns(setting=setting_labels(rows, self.varied, name))
         self.trials = self.rows.unique("trial_id", keep="last", maintain_order=True)
+        self.stopped = pl.col("trial_id").is_in(list(results.ledger.stopped_early))
         self.own_arm = ["arm"] * ("arm" in self.stage.varied)
 
     def note_unequal_seeds(self) -> None:
@@ -40,7 +41,8 @@ class _Stage:
 
     def _steps(self, columns: tuple[str, ...]) -> Iterator[pl.DataFrame]:
         for steps in self.results.batches(self.name, "steps", ["trial_id", "step", *columns], ROWS_AT_ONCE):
-            if any(_has_numbers(steps, "step", signal) for signal in SIGNALS):
+            steps = steps.remove(self.stopped) if self.stage.asha else steps
+            if steps.height and any(_has_numbers(steps, "step", signal) for signal in SIGNALS):
                 yield steps.select("trial_id", "step", *(c for c in columns if _has_numbers(steps, c))).drop_nulls(
                     "step"
                 )
@@ -50,7 +52,8 @@ class _Stage:
         if longest := max((max(each, default=0) for each in lengths), default=0):
             stated = self.trials.select("trial_id", pl.exclude(self.params.columns))
             planned = self.params.join(stated, on="trial_id", how="left", maintain_order="left")
-            self.study.add_stability(self.name, planned, self.varied, self._steps(runs.COLUMNS), longest)
+            steps, fair = self._steps(runs.COLUMNS), not self.stage.asha
+            self.study.add_stability(self.name, planned, self.varied, steps, longest, compare=fair)
 
     def _with_source(self, left_out: list[str]) -> pl.DataFrame:
         sources = [name for name in self.varied if name not in left_out]

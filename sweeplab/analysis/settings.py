@@ -24,17 +24,13 @@ def labels(frame: pl.DataFrame, columns: list[str], otherwise: str = "") -> pl.S
 
 
 def telling(frame: pl.DataFrame, varied: Iterable[str], given: Iterable[str] = ()) -> list[str]:
-    """Without seeds, and without columns that add nothing to the ones before them, such as those set by an arm."""
-    known = list(given)
-    found, groups = list[str](), frame[known].n_unique() if known else 1
+    """Without seeds, and without columns that follow from the given ones and the arms."""
+    known, found = list(given), list[str]()
     for column in varied:
-        if (
-            not is_seed(column)
-            and column not in known
-            and (more := frame[[*known, *found, column]].n_unique()) > groups
-        ):
+        groups = frame[known].n_unique() if known else 1
+        if not is_seed(column) and column not in known and frame[[*known, column]].n_unique() > groups:
             found.append(column)
-            groups = more
+            known += [column] * (column.rpartition(".")[2] == "arm")
     return found
 
 

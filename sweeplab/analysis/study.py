@@ -67,7 +67,14 @@ class Study:
         return chosen or (BASELINE if BASELINE in arms else arms[0])
 
     def add_stability(
-        self, stage: str, planned: pl.DataFrame, varied: list[str], steps: Iterable[pl.DataFrame], longest: int
+        self,
+        stage: str,
+        planned: pl.DataFrame,
+        varied: list[str],
+        steps: Iterable[pl.DataFrame],
+        longest: int,
+        *,
+        compare: bool = True,
     ) -> None:
         """`planned` has a row for each trial, finished or not. `steps` comes in batches of whole trials."""
         window = self.choices.window or choose_window(longest)  # The same for all, or rates could not be compared.
@@ -86,16 +93,19 @@ class Study:
             runs.rates, on="trial_id", maintain_order="left_right"
         )
         rates = rates.sort("signal", "detector", descending=[False, True], maintain_order=True)
-        baseline = self._baseline(stage, designed["arm"].unique(maintain_order=True).to_list())
-        comparisons, verdicts = compare_arms(trials, rates, baseline)
         self.add(
             stage,
             runs=trials.drop("diverged_seen", "diverged_step_seen"),
             spike_steps=runs.spikes,
             outlines=runs.outlines,
         )
-        self.add(stage, spikes=rates, spike_rates=rates_by_setting(rates), comparisons=comparisons, verdicts=verdicts)
-        self.add(stage, learning_rates=learning_rate_losses(trials))
+        self.add(stage, spikes=rates, spike_rates=rates_by_setting(rates))
+        arms = designed["arm"].unique(maintain_order=True).to_list()
+        if compare:
+            comparisons, verdicts = compare_arms(trials, rates, self._baseline(stage, arms))
+            self.add(stage, comparisons=comparisons, verdicts=verdicts, learning_rates=learning_rate_losses(trials))
+        elif len(arms) > 1:
+            self.caveats.append(f"The arms of {stage} are not compared, since ASHA chose which runs were finished.")
 
     def add_exponents(self, stage: str, sketches: pl.DataFrame) -> None:
         """`sketches` has source, replicate, d, p, n and epsilon, and perhaps method, m and trial_id."""

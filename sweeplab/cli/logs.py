@@ -1,5 +1,6 @@
 """The `logs` command."""
 
+from sweeplab.cluster.ray import RAY
 from sweeplab.cluster.watcher import Watcher
 from sweeplab.sweep.errors import BadInput
 from sweeplab.sweep.folder import Folder
@@ -47,7 +48,12 @@ def overview(folder: Folder) -> None:
     for trial in trials[:MOST_TRIALS] or list(survey.ledger.done)[-MOST_TRIALS:]:
         _trial(survey.ledger, trial, LAST_LINES)
     for last in [] if found.finished else [each for each in survey.submissions if each.work][-1:]:
-        logs = [(path, text) for stage in last.work for path, text in worker_output(folder, last.number, stage) if text]
+        logs = [
+            (path, text)
+            for stage in (RAY, *last.work)
+            for path, text in worker_output(folder, last.number, stage)
+            if text
+        ]
         for path, text in logs[:MOST_TRIALS]:
             _section(f"worker log {path}", text, LAST_LINES)
     print(f"This is a selection. For all that one trial printed: sweeplab logs {folder.argument} TRIAL")

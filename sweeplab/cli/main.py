@@ -31,8 +31,9 @@ app = typer.Typer(
 )
 
 SweepFolder = Annotated[Path, Argument(metavar="DIR", help="A sweep folder.")]
-_ON = Option(metavar="local|slurm", help="Where to run. Local runs in the foreground.")
-Site = Annotated[Path | None, Option(help="The cluster's site file.")]
+_ON = Option(metavar="local|slurm|ray", help="Where to run. What does not go to SLURM runs in the foreground.")
+Site = Annotated[Path | None, Option(help="The cluster's site file. With --on ray, Ray is started in a SLURM job.")]
+Address = Annotated[str | None, Option(metavar="HOST:PORT", help="Your Ray cluster. Default: a private Ray here.")]
 Workers = Annotated[int | None, Option(help="How many trials of a stage run at once.")]
 SweepFile = Annotated[Path, Argument(help="A sweep file.")]
 NewFolder = Annotated[Path | None, Option(help="The sweep folder. Default: sweeps/NAME beside FILE.")]
@@ -95,10 +96,11 @@ def plan(
     dir: NewFolder = None,
     on: Annotated[str, _ON] = "slurm",
     site: Site = None,
+    address: Address = None,
     workers: Workers = None,
 ) -> None:
     """Show what would run, its cost and the sbatch scripts. Queues nothing."""
-    printing.plan(sweeplab.plan(file, dir, on=on, site=site, workers=workers))
+    printing.plan(sweeplab.plan(file, dir, on=on, site=site, address=address, workers=workers))
 
 
 @app.command()
@@ -108,11 +110,12 @@ def submit(
     dir: NewFolder = None,
     on: Annotated[str, _ON] = "local",
     site: Site = None,
+    address: Address = None,
     workers: Workers = None,
     wait: Annotated[bool, _WAIT] = False,
 ) -> None:
     """Run the trials that have no result and are not under way."""
-    _conclude(sweeplab.submit(file, dir, on=on, site=site, workers=workers, wait=wait))
+    _conclude(sweeplab.submit(file, dir, on=on, site=site, address=address, workers=workers, wait=wait))
 
 
 @app.command()
@@ -121,11 +124,12 @@ def resume(
     dir: SweepFolder,
     on: Annotated[str | None, _ON] = None,
     site: Site = None,
+    address: Address = None,
     workers: Workers = None,
     wait: Annotated[bool | None, _WAIT] = None,
 ) -> None:
     """Submit again all that is unfinished. Options default to the last ones."""
-    _conclude(sweeplab.load(dir).resume(on=on, site=site, workers=workers, wait=wait))
+    _conclude(sweeplab.load(dir).resume(on=on, site=site, address=address, workers=workers, wait=wait))
 
 
 @app.command()

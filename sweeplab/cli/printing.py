@@ -31,8 +31,7 @@ def _hours(hours: float | None) -> str:
 
 
 def plan(cost: "Cost") -> None:
-    scripts = {name: stage.script for name, stage in cost.stages.items() if stage.script}
-    for name, script in scripts.items():
+    for name, script in cost.scripts.items():
         print(f"== the sbatch script of {name}", script, sep="\n")
     _by_stage(
         ["trials", "reused", "under way", "new", "jobs", "at a time", "CPU-hours", "GPU-hours"],

@@ -4,13 +4,10 @@ import importlib
 from collections.abc import Callable
 from typing import Protocol, cast
 
-from sweeplab.cluster.demand import Demand, Say
-from sweeplab.sweep.errors import BadInput, suggestion
+from sweeplab.cluster.demand import Demand, Layout, Say
 from sweeplab.sweep.folder import Folder
-from sweeplab.sweep.submission import Options, Submission, Work
+from sweeplab.sweep.submission import Options, Submission
 from sweeplab.sweep.survey import LiveWorker
-
-BACKENDS = ("local", "slurm")
 
 
 class NoAnswer(OSError):
@@ -27,7 +24,7 @@ class Backend(Protocol):
     def check_available(self) -> None:
         """Raises BadInput if nothing can be launched from this machine. It may still be able to plan."""
 
-    def place(self, demands: list[Demand], options: Options, say: Say) -> dict[str, Work]:
+    def place(self, folder: Folder, demands: list[Demand], options: Options, say: Say) -> Layout:
         """Decide on each stage's workers. Raises BadInput, naming the stage, if they could never run."""
 
     def scripts(self, folder: Folder, submission: Submission) -> dict[str, str]:
@@ -47,6 +44,5 @@ class Backend(Protocol):
 
 
 def backend(name: str) -> Backend:
-    if name not in BACKENDS:
-        raise BadInput(f"--on: there is no backend {name!r}. {suggestion(name, BACKENDS)}")
+    """By its name in `Options.backend`."""
     return cast(Backend, importlib.import_module(f"sweeplab.cluster.{name}"))

@@ -19,16 +19,16 @@ class StageCost:
     cpu_hours: float | None = 0
     gpu_hours: float | None = 0
     hours_from: str | None = None  # "measured", "limit" (resources.time) or "typical" (what the job declares).
-    script: str | None = None
 
 
 @dataclass(frozen=True)
 class Cost:
     stages: dict[str, StageCost]
+    scripts: dict[str, str]  # What sbatch would be handed, by stage.
     notes: list[str]
 
 
-def _stage_cost(plan: Plan, name: str, script: str | None) -> StageCost:
+def _stage_cost(plan: Plan, name: str) -> StageCost:
     counts, work = count(plan.survey, name), plan.submission.work.get(name)
     known = counts.total, counts.done, counts.running + counts.queued
     if work is None:
@@ -43,9 +43,10 @@ def _stage_cost(plan: Plan, name: str, script: str | None) -> StageCost:
     node_hours = each and work.count * each * resources.nodes / 3600
     cpu_hours = node_hours and node_hours * resources.cpus_per_node
     gpu_hours = resources.gpus and node_hours and node_hours * resources.gpus_for(work.slots) / work.slots
-    return StageCost(*known, work.count, work.workers, work.at_once, cpu_hours, gpu_hours, source, script)
+    jobs = 0 if work.bundles else work.workers
+    return StageCost(*known, work.count, jobs, work.at_once, cpu_hours, gpu_hours, source)
 
 
 def cost(plan: Plan) -> Cost:
-    scripts = backend(plan.request.options.on).scripts(plan.survey.ledger.folder, plan.submission)
-    return Cost({name: _stage_cost(plan, name, scripts.get(name)) for name in plan.submission.stages}, plan.notes)
+    scripts = backend(plan.request.options.backend).scripts(plan.survey.ledger.folder, plan.submission)
+    return Cost({name: _stage_cost(plan, name) for name in plan.submission.stages}, scripts, plan.notes)

@@ -1,12 +1,12 @@
-"""What a stage's unfinished trials ask of a backend."""
+"""What a stage's unfinished trials ask of a backend, and what it answers."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from sweeplab.sweep.settings import as_duration, as_memory, megabytes, seconds
-from sweeplab.sweep.submission import Stage
+from sweeplab.sweep.submission import Stage, Work
 from sweeplab.sweep.sweep_file import Resources
 
 Say: TypeAlias = Callable[[str], object]
@@ -16,6 +16,13 @@ _UNITS: dict[str, tuple[Callable[[str], float], Callable[[float], str]]] = {
     "memory": (megabytes, as_memory),
     "time": (seconds, as_duration),
 }
+
+
+class Layout(NamedTuple):
+    """As in a submission."""
+
+    work: dict[str, Work]
+    allocation: Work | None = None
 
 
 @dataclass(frozen=True)

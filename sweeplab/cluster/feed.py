@@ -14,6 +14,7 @@ from sweeplab.sweep.ledger import Ledger
 from sweeplab.sweep.submission import Stage, Submission, Work
 
 CLAIM_SECONDS = 2  # The work in a claim. Less would make more files; more would balance workers worse.
+LEAST_CLAIMS = 200  # So that no worker is left alone with a stretch of the grid that turns out slow.
 ROWS_AT_ONCE = 4096
 
 
@@ -26,7 +27,7 @@ def _claims(claims: Claims, worker: int, work: Work) -> Iterator[Claim]:
         yield claim
         at_this_pace = int(size * CLAIM_SECONDS / (time.monotonic() - started))
         fair_share = (work.count - claims.end) // (2 * work.workers)
-        size = max(1, min(max(at_this_pace, work.slots), 4 * size, fair_share))
+        size = max(1, min(max(min(at_this_pace, work.count // LEAST_CLAIMS), work.slots), 4 * size, fair_share))
 
 
 def _checkpoint(folder: Folder, submission: int, trial: str, stage: Stage) -> Checkpoint | None:

@@ -1,22 +1,17 @@
 """Workers that span several nodes. The first node leads; each other one runs its ranks as it is told."""
 
 import contextlib
-import json
 import secrets
-import time
 from collections.abc import Container
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener, wait
 from pathlib import Path
 from typing import Any
 
+from sweeplab.cluster.invitations import await_invitation, invite
 from sweeplab.cluster.rank import Order, Report
 from sweeplab.cluster.ranks import WEIGHING_SECONDS, Ranks, Waitable
 from sweeplab.sweep.context import Attempt
-from sweeplab.sweep.folder import listed
-from sweeplab.sweep.publish import publish
-
-JOIN_SECONDS = 300  # NFS can take a minute to show a new file on another node.
 
 
 class NodeLost(ConnectionError):
@@ -51,10 +46,10 @@ class RemoteRanks:
 
 
 def lead(invitation: Path, address: str, followers: int, closing: contextlib.ExitStack) -> list[Ranks]:
-    """Wait for the other nodes. They find us by the invitation, whose key only its owner can read."""
+    """Wait for the other nodes. They find us by the invitation."""
     key, joined = secrets.token_bytes(32), list[Ranks]()
     with Listener((address, 0), backlog=followers, authkey=key) as listener:
-        publish(invitation, json.dumps({"address": listener.address, "key": key.hex()}), mode=0o600)
+        invite(invitation, listener.address, key.hex())
         while len(joined) < followers:
             with contextlib.suppress(AuthenticationError, EOFError, ConnectionError):
                 joined.append(RemoteRanks(closing.enter_context(listener.accept())))
@@ -63,13 +58,8 @@ def lead(invitation: Path, address: str, followers: int, closing: contextlib.Exi
 
 def follow(invitation: Path, ranks: Ranks) -> None:
     """Relay between the leading node and this node's ranks, until the leader hangs up."""
-    deadline = time.monotonic() + JOIN_SECONDS
-    while invitation.name not in listed(invitation.parent):
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"the first node never wrote {invitation}: do all nodes share this folder?")
-        time.sleep(0.1)
-    found = json.loads(invitation.read_bytes())
-    with Client(tuple(found["address"]), authkey=bytes.fromhex(found["key"])) as leader:
+    address, key = await_invitation(invitation)
+    with Client(tuple(address), authkey=bytes.fromhex(key)) as leader:
         try:
             while True:
                 ready = wait([leader, *ranks.waitables()], WEIGHING_SECONDS)

@@ -10,6 +10,7 @@ class Placement:
 
     worker: int = 0
     restarts: int = 0
+    token: str = ""  # Tells this run of the worker from others with as many restarts. The same on all its nodes.
     node: int = 0
     nodes: int = 1  # With fewer than a trial asks for, its ranks share the nodes that there are.
     address: str = "127.0.0.1"  # Of the first node.

@@ -9,14 +9,14 @@ from pathlib import Path
 import pyarrow as pa
 
 from sweeplab.cluster.backend import backend
-from sweeplab.cluster.demand import Demand
+from sweeplab.cluster.demand import Demand, Layout
 from sweeplab.cluster.scouts import SCOUTS, scouts_first
 from sweeplab.cluster.watcher import Watcher
 from sweeplab.sweep.code import Code
 from sweeplab.sweep.errors import BadInput
 from sweeplab.sweep.expansion import Expansion
 from sweeplab.sweep.inputs import locate
-from sweeplab.sweep.submission import Options, Process, Source, Submission, Work
+from sweeplab.sweep.submission import Options, Process, Source, Submission
 from sweeplab.sweep.survey import UNDER_WAY, Lineage
 
 
@@ -61,7 +61,7 @@ class Plan:
         self.trials: dict[str, pa.Table] = {}
         self.demands: dict[str, Demand] = {}
         self._stage_of: dict[str, str] = {}
-        earlier = self.survey.submissions
+        earlier, layout = self.survey.submissions, self._layout()
         self.submission = Submission(
             number=earlier[-1].number + 1 if earlier else 1,
             token=secrets.token_hex(4),
@@ -72,7 +72,8 @@ class Plan:
             options=request.options,
             submitter=Process.of(os.getpid()),
             stages={name: stage.model_copy() for name, stage in sweep.stages.items()},
-            work=self._work(),
+            work=layout.work,
+            allocation=layout.allocation,
         )
         if self.trials and (last := [each.code for each in earlier if each.work][-1:]) not in ([], [self.code.name]):
             self.notes.append(
@@ -81,8 +82,8 @@ class Plan:
 
     def _workers_running(self, parent: str) -> list[str]:
         """The earlier workers that run a parent, if this submission's backend can wait for them."""
-        (number, stage), on = self.survey.owners[parent], self.request.options.on
-        if self.survey.ledger.folder.submission(number).options.on != on or backend(on).FOREGROUND:
+        (number, stage), on = self.survey.owners[parent], self.request.options.backend
+        if self.survey.ledger.folder.submission(number).options.backend != on or backend(on).FOREGROUND:
             return []
         return [each.name for each in self.survey.activities[number].workers if each.stage == stage]
 
@@ -116,7 +117,7 @@ class Plan:
             part and part.submission in same_code for part in map(self.survey.ledger.done.get, self.survey.ids(name))
         )
 
-    def _work(self) -> dict[str, Work]:
+    def _layout(self) -> Layout:
         request, ledger, details = self.request, self.survey.ledger, {}
         for name, stage in request.sweep.stages.items():
             (positions, stages, workers), ids = self._choose(name), self.survey.ids(name)
@@ -134,9 +135,10 @@ class Plan:
             self.demands[name] = Demand(name, stage, len(positions), ledger.mean_seconds(ids), exhausted)
             details[name] = {"scouts": scouts, "waits_for": sorted(stages), "waits_for_workers": sorted(workers)}
         if not details:
-            return {}
+            return Layout({})
         try:
-            placed = backend(request.options.on).place([*self.demands.values()], request.options, self.notes.append)
+            demands, options = [*self.demands.values()], request.options
+            work, allocation = backend(options.backend).place(ledger.folder, demands, options, self.notes.append)
         except BadInput as error:
             raise BadInput(f"{request.source.path}: {error}") from None
-        return {name: work.model_copy(update=details[name]) for name, work in placed.items()}
+        return Layout({name: each.model_copy(update=details[name]) for name, each in work.items()}, allocation)

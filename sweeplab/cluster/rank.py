@@ -25,7 +25,7 @@ from sweeplab.sweep.folder import Folder
 from sweeplab.sweep.inputs import locate
 from sweeplab.sweep.job import Job, import_job
 from sweeplab.sweep.ledger import Outcome
-from sweeplab.sweep.rows import to_rows
+from sweeplab.sweep.rows import Row, to_rows
 from sweeplab.sweep.submission import Stage
 
 BATCH_SECONDS = 0.02  # After this long, a rank begins no more of the attempts that it was sent together.
@@ -36,7 +36,9 @@ class Event(enum.IntEnum):
 
     LISTENING = enum.auto()  # The job reads its stop flag, so it is worth waiting for.
     AT_BARRIER = enum.auto()
+    AT_RUNG = enum.auto()
     RETURNED = enum.auto()
+    GAVE_UP = enum.auto()  # As it was told to. This ends the trial, whatever the other ranks are doing.
     FAILED = enum.auto()
 
 
@@ -45,6 +47,8 @@ class Order(enum.IntEnum):
 
     STOP = enum.auto()
     LEAVE_BARRIER = enum.auto()
+    GO_ON = enum.auto()
+    GIVE_UP = enum.auto()
 
 
 @dataclass
@@ -52,9 +56,14 @@ class Report:
     batch: str  # The name of its first attempt.
     rank: int
     event: Event
-    outcome: Outcome | None = None  # With RETURNED. None if the job stopped when it was asked to.
+    outcome: Outcome | None = None  # With RETURNED and GAVE_UP. None if the job stopped when it was asked to.
     more: bool = False  # With RETURNED: the rank goes on to the batch's next attempt.
     error: tuple[str, str | None] = ("", None)  # With FAILED: the cause, and the resource that ran out.
+    rung: tuple[int, float] = (0, 0.0)  # With AT_RUNG: its step, and the metric there.
+
+
+class StoppedEarly(BaseException):
+    """Raised in a job by `context.log`, when ASHA has ended the trial."""
 
 
 @dataclass(frozen=True)
@@ -72,11 +81,12 @@ class _Rank:
         self._connection, self._setup, self._folder = connection, setup, Folder(setup.root)
         self._job: Job | None = None
         self._directory = str(setup.directory if setup.directory.is_dir() else setup.root)
-        self._batch = ""
+        self._batch, self._rung = "", 0
+        self._context: Context
         self._listening = self._stop = False
 
-    def _report(self, event: Event) -> None:
-        self._connection.send(Report(self._batch, self._setup.rank, event))
+    def _report(self, event: Event, **details: Any) -> None:
+        self._connection.send(Report(self._batch, self._setup.rank, event, **details))
 
     def stop_requested(self) -> bool:
         if not self._listening:
@@ -86,10 +96,28 @@ class _Rank:
             self._stop |= self._connection.recv() is Order.STOP
         return self._stop
 
+    def _await(self, *answers: Order) -> Order:
+        while (order := self._connection.recv()) not in answers:
+            self._stop |= order is Order.STOP
+        return Order(order)
+
     def barrier(self) -> None:
         self._report(Event.AT_BARRIER)
-        while self._connection.recv() is Order.STOP:
-            self._stop = True
+        self._await(Order.LEAVE_BARRIER)
+
+    def step_logged(self, row: Row) -> None:
+        if not (asha := self._setup.stage.asha):
+            return
+        step, value = row.get("step"), row.get(asha.metric)
+        if isinstance(step, int | float) and isinstance(value, int | float) and asha.rung(step) > self._rung:
+            self._rung = asha.rung(step)
+            self._report(Event.AT_RUNG, rung=(self._rung, float(value)))
+            if self._await(Order.GO_ON, Order.GIVE_UP) is Order.GIVE_UP:
+                # Reported before the job unwinds, since on its way out it may wait for the other ranks.
+                if outcome := self._context.conclude(to_rows(None)):
+                    outcome.stopped_step = int(step)
+                self._report(Event.GAVE_UP, outcome=outcome)
+                raise StoppedEarly
 
     def _verified(self, written: Path) -> str:
         path = locate(written, self._setup.directory)
@@ -109,17 +137,19 @@ class _Rank:
         os.chdir(self._directory)
         job = self._job = self._job or import_job(setup.stage.job)
         arguments = self._arguments(job, attempt)
-        context = Context(self._folder, attempt, setup.rank, setup.stage.resources.world_size, self)
+        context = self._context = Context(self._folder, attempt, setup.rank, setup.stage.resources.world_size, self)
         if job.parameters.takes_context:
             arguments["context"] = context
         returned = job.function(**arguments)
         return context.conclude(to_rows(returned if setup.rank == 0 else None))
 
     def _run(self, attempt: Attempt) -> Report:
-        self._listening = False
+        self._listening, self._rung = False, 0
         try:
             os.write(1, logs.header(attempt.trial, attempt.name, self._setup.rank))
             report = Report(self._batch, self._setup.rank, Event.RETURNED, self._call(attempt))
+        except StoppedEarly:
+            report = Report(self._batch, self._setup.rank, Event.RETURNED)  # The worker no longer listens for it.
         except BaseException as error:  # sys.exit too: a trial that exits has no result.
             frames = error.__traceback__
             while frames and frames.tb_frame.f_globals is globals():

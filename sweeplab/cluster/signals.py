@@ -1,7 +1,10 @@
 """The signals that ask a worker to stop."""
 
+import os
 import signal
+import threading
 import time
+from collections.abc import Callable
 from types import FrameType
 
 TIME_LIMIT_WARNING = signal.SIGUSR2
@@ -20,6 +23,11 @@ def ignore_stop_signals() -> None:
 def restore_stop_signals() -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
+
+
+def when_input_ends(act: Callable[[], object]) -> None:
+    """Whoever started this process closes its input to stop it, and so does their death."""
+    threading.Thread(target=lambda: (os.read(0, 1), act()), daemon=True).start()
 
 
 class StopFlag:

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Container, Iterator
 
+from sweeplab.cluster.asha import Judge
 from sweeplab.cluster.rank import BATCH_SECONDS, Event, Order, Report
 from sweeplab.cluster.ranks import Ranks, Waitable
 from sweeplab.sweep.context import Attempt
@@ -27,8 +28,8 @@ class Slot:
     batch that turns out slow. What it has not begun is left in `unstarted`.
     """
 
-    def __init__(self, nodes: list[Ranks], stage: Stage, address: str, memory: str | None) -> None:
-        self._nodes, self._address, self._resources = nodes, address, stage.resources
+    def __init__(self, nodes: list[Ranks], stage: Stage, address: str, memory: str | None, judge: Judge | None) -> None:
+        self._nodes, self._address, self._resources, self._judge = nodes, address, stage.resources, judge
         self._limits = {"time": stage.resources.time, "memory": stage.resources.memory or memory}
         self._port: socket.socket | None = None
         self._fresh_ranks = stage.distributed or stage.resources.world_size > 1
@@ -96,8 +97,16 @@ class Slot:
         world_size = self._resources.world_size
         if report.event is Event.FAILED:
             return self._fail(*report.error)
+        if report.event is Event.GAVE_UP:
+            self.attempt = None
+            if self._fresh_ranks:
+                self.close(at_once=True)
+            return report.outcome
         if report.event is Event.LISTENING:
             self._listening = True
+        elif report.event is Event.AT_RUNG:
+            assert self._judge and self.attempt
+            self._order(Order.GO_ON if self._judge.goes_on(self.attempt.trial, *report.rung) else Order.GIVE_UP)
         elif report.event is Event.AT_BARRIER:
             self._at_barrier += 1
         else:

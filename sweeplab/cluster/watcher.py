@@ -31,7 +31,7 @@ class Watcher:
         for submission in submissions:
             if not submission.work or not self._is_ours(submission):
                 continue
-            by_backend.setdefault(submission.options.on, []).append(submission)
+            by_backend.setdefault(submission.options.backend, []).append(submission)
             # Before the backend is asked, so that a worker which starts in between is not missed.
             if not self.folder.marked(submission.number, LAUNCHED):
                 alive, activity = submission.submitter.alive(), activities[submission.number]
@@ -92,7 +92,7 @@ class Watcher:
         while active := {n: a for n, a in self.ask(submissions).items() if a.workers or a.launching or a.unknown}:
             for number, activity in active.items():
                 self.folder.mark(number, CANCELLED)
-                backend(self.folder.submission(number).options.on).cancel(activity.workers)
+                backend(self.folder.submission(number).options.backend).cancel(activity.workers)
                 if activity.unknown:
                     doubts.add(f"Not confirmed, since {activity.unknown}. Workers stop when they next read the folder.")
             if time.monotonic() > deadline:

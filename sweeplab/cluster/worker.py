@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import wait
 from pathlib import Path
 
+from sweeplab.cluster.asha import Judge
 from sweeplab.cluster.feed import attempts
 from sweeplab.cluster.nodes import follow, lead
 from sweeplab.cluster.placement import Placement
@@ -24,9 +25,8 @@ from sweeplab.cluster.slot import Slot
 from sweeplab.sweep import checkpoints
 from sweeplab.sweep.code import USER
 from sweeplab.sweep.context import Attempt
-from sweeplab.sweep.folder import CANCELLED, DISK_FULL, HALTED, Folder, numbered
+from sweeplab.sweep.folder import CANCELLED, DISK_FULL, HALTED, Folder
 from sweeplab.sweep.ledger import Ledger, Outcome
-from sweeplab.sweep.publish import publish
 from sweeplab.sweep.settings import as_memory
 
 PUBLISH_SECONDS = 1.0
@@ -48,9 +48,9 @@ class Worker:
         self._work = self._submission.work[stage]
         self._stage = self._submission.stages[stage].model_copy(update={"resources": self._work.resources})
         self._ledger = Ledger(self._folder, check_tables=False)
-        self._progress = self._folder.of_submission(submission) / "progress" / stage / str(placement.worker)
+        self._judge = Judge(self._folder, self._submission, stage) if self._stage.asha else None
         self._finished: list[Outcome] = []
-        self.progressed = False  # Whether this run has left a result or a checkpoint.
+        self._progressed = False  # Whether this run has left a result or a checkpoint.
 
     def _local_ranks(self, slot: int) -> Ranks:
         placement, resources = self._placement, self._stage.resources
@@ -75,6 +75,8 @@ class Worker:
         return self._folder.marked(self._submission.number, marker)
 
     def _publish(self) -> None:
+        if self._judge:
+            self._judge.publish(self._finished)
         if self._finished:
             self._ledger.publish(self._finished, self._submission.number, self._submission.code)
             checkpoints.discard(self._folder, {outcome.trial for outcome in self._finished if not outcome.error})
@@ -82,13 +84,9 @@ class Worker:
             self._record_progress()
 
     def _record_progress(self) -> None:
-        if not self.progressed:
-            self.progressed = True
-            publish(self._progress / str(self._placement.restarts), b"")
-
-    def idle_requeues(self) -> int:
-        """How many of this worker's runs in a row, before this one, left no result and no checkpoint."""
-        return self._placement.restarts - 1 - max(numbered(self._progress, ""), default=-1)
+        if not self._progressed:
+            self._progressed, placement = True, self._placement
+            self._folder.mark_progress(self._submission.number, self._name, placement.worker, placement.restarts)
 
     def _supervise(self, slots: list[Slot], feed: Iterator[Attempt], scouts: Scouts) -> None:
         due, judging, returned = 0.0, False, deque[Attempt]()
@@ -127,7 +125,9 @@ class Worker:
         with contextlib.ExitStack() as closing:
             others = lead(invitation, placement.address, placement.nodes - 1, closing) if placement.nodes > 1 else []
             for index in range(self._work.slots):
-                slots.append(Slot([self._local_ranks(index), *others], self._stage, placement.address, share))
+                slots.append(
+                    Slot([self._local_ranks(index), *others], self._stage, placement.address, share, self._judge)
+                )
             try:
                 feed = attempts(self._ledger.refresh(), self._submission, self._name, placement.worker)
                 self._supervise(slots, feed, Scouts(self._ledger, self._submission, self._name))
@@ -141,7 +141,7 @@ class Worker:
     def run(self) -> None:
         """Work until no trial is left or a stop is asked for. This takes over the process."""
         number, placement = self._submission.number, self._placement
-        name = f"{self._name}-{placement.worker}-{placement.restarts}.json"
+        name = f"{self._name}-{placement.worker}-{placement.restarts}{placement.token}.json"
         invitation = self._folder.of_submission(number) / "invitations" / name
         sys.meta_path.insert(0, _WithoutPandas())
         try:

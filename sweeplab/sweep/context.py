@@ -41,6 +41,9 @@ class Supervisor(Protocol):
 
     def barrier(self) -> None: ...
 
+    def step_logged(self, row: Row) -> None:
+        """Does not return if the trial is stopped early."""
+
 
 class Context:
     """A trial's files, logged rows, checkpoints and stop flag. Rank 0's rows are the ones that are kept."""
@@ -89,6 +92,8 @@ class Context:
             if table == "steps" and (now := time.monotonic()) > self._shown + SHOWING_SECONDS:
                 self._shown = now
                 show_latest(self._folder, self.trial_id, plain)
+            if table == "steps":
+                self._supervisor.step_logged(plain)
 
     def logged(self, table: str = "steps") -> pa.Table:
         """The table's rows so far, those from before a checkpoint included. On rank 0 only."""

@@ -99,7 +99,8 @@ class _StageExpander:
             for params in (parents.values() if self.job.traits.check else ())
         ]
         points = self._points(settings)
-        origin = _canonical([self.file.job, self.job.traits.version, self.file.version])
+        stopping = [self.file.asha.model_dump()] if self.file.asha else []  # So that no cut run passes for a full one.
+        origin = _canonical([self.file.job, self.job.traits.version, self.file.version, *stopping])
         table = pa.concat_tables([to_table(list(points.values()))] * len(parents)).combine_chunks()
         ids = [trial_id(origin, parent, identity) for parent in parents for identity in points]
         table = table.add_column(0, "trial_id", pa.array(ids))
@@ -126,6 +127,7 @@ class _StageExpander:
             after=self.file.after,
             resources=self.resources,
             keep_going=self.file.keep_going,
+            asha=self.file.asha,
             distributed=traits.distributed,
             elastic=traits.elastic,
             imports=self._imports(trials),

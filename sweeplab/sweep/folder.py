@@ -46,6 +46,7 @@ class Folder:
         self.code = self.root / "code"
         self.logs = self.root / "logs"
         self.checkpoints = self.root / "checkpoints"
+        self.rungs = self.root / "rungs"
         self._submissions: dict[int, Submission] = {}
         self._ids: dict[str, list[str]] = {}
 
@@ -109,6 +110,14 @@ class Folder:
 
     def marked(self, number: int, marker: str) -> bool:
         return (self.of_submission(number) / marker).exists()
+
+    def mark_progress(self, number: int, stage: str, worker: int, restarts: int) -> None:
+        """This run of a worker has left a result or a checkpoint."""
+        self.mark(number, f"progress/{stage}/{worker}/{restarts}")
+
+    def last_progress(self, number: int, workers: str) -> int:
+        """The last run in which any of the workers did, or -1. They are given by a pattern: STAGE/WORKER."""
+        return max((int(run.name) for run in self.of_submission(number).glob(f"progress/{workers}/[0-9]*")), default=-1)
 
     def add_note(self, number: int, text: str) -> None:
         """Leave a line for `status` to show. Workers that say the same share one."""

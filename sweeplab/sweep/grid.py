@@ -2,9 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
+from sweeplab.sweep.draws import DISTRIBUTIONS, distribution, fraction
 from sweeplab.sweep.errors import BadInput
 from sweeplab.sweep.parameters import Key, Parameters, leaves
 from sweeplab.sweep.sweep_file import StageFile
@@ -15,7 +16,7 @@ Point: TypeAlias = dict[Key, Any]
 
 
 def _is_generator(value: Any) -> bool:
-    return isinstance(value, dict) and value.keys() in ({"range"}, {"geomspace"})
+    return isinstance(value, dict) and len(value) == 1 and value.keys() <= {"range", "geomspace", *DISTRIBUTIONS}
 
 
 def _entries(table: dict[str, Any], prefix: Key = (), *, axes: bool = False) -> Iterator[tuple[Key, Any]]:
@@ -48,11 +49,16 @@ def _geomspace(bounds: Any, integers: bool) -> list[float] | list[int]:
     return list(dict.fromkeys(map(round, values))) if integers else [float(f"{v:.12g}") for v in values]
 
 
+class _Axes(NamedTuple):
+    listed: dict[Key, Sequence[Any]]
+    sampled: dict[Key, Callable[[float], Any]]  # Drawn together, so that they count as one axis.
+
+
 class Grid:
     """Raises BadInput, naming a key within the stage's table, for a grid that makes no sense."""
 
     def __init__(self, stage: StageFile, parameters: Parameters) -> None:
-        self._parameters = parameters
+        self._parameters, self._samples, self._seed = parameters, stage.samples or 1, stage.sample_seed
         self._base = self._point(stage.params, "params")
         self._arms: dict[str | None, Point] = {
             name: self._point(arm, f"arms.{name}") for name, arm in stage.arms.items()
@@ -61,7 +67,12 @@ class Grid:
         self._rules = [self._rule(rule) for rule in stage.exclude]
         self._defaults = dict(leaves(parameters.defaults))
 
-        axes = [key for grid in self._grids for key in grid]
+        sampled = [key for grid in self._grids for key in grid.sampled]
+        if sampled and not stage.samples:
+            raise BadInput(f"grid.{'.'.join(sampled[0])}: say how many to draw, by adding samples = 20 to the stage.")
+        if stage.samples and not sampled:
+            raise BadInput("samples: nothing is drawn. Remove it, or add an axis such as { uniform = [0, 1] }.")
+        axes = sampled + [key for grid in self._grids for key in grid.listed]
         set_by_arms = [key for arm in self._arms.values() for key in arm]
         if clash := next((key for key in set_by_arms if key in axes), None):
             raise BadInput(f"grid.{'.'.join(clash)}: an arm sets this too. Remove it from one of the two.")
@@ -90,8 +101,8 @@ class Grid:
             raise BadInput(f"exclude.arm: there is no arm {arm!r}. Use one of {list(self._arms)}.")
         return arm, self._point({k: v for k, v in table.items() if k != "arm" or arm is None}, "exclude")
 
-    def _axes(self, grid: dict[str, Any]) -> dict[Key, Sequence[Any]]:
-        axes: dict[Key, Sequence[Any]] = {}
+    def _axes(self, grid: dict[str, Any]) -> _Axes:
+        axes, sampled = _Axes({}, {})
         for key, value in _entries(grid, axes=True):
             kinds = self._kinds(key, "grid")
             try:
@@ -99,29 +110,41 @@ class Grid:
                     axes[key] = value if isinstance(value, list) else [value]
                 elif "range" in value:
                     axes[key] = _range(value["range"])
-                else:
+                elif "geomspace" in value:
                     axes[key] = _geomspace(value["geomspace"], integers=kinds == [int])
-                if not axes[key] or value == {}:
+                else:
+                    ((kind, bounds),) = value.items()
+                    sampled[key], value = distribution(kind, bounds, integers=kinds == [int]), bounds
+                if value == {} or not (key in sampled or axes[key]):
                     raise BadInput("this axis is empty, so the stage has no trials. Give it a value.")
-                for item in axes[key] if isinstance(value, list) else ():
+                for item in value if isinstance(value, list) else ():
                     for inner, _ in leaves(item, key) if isinstance(item, dict) else ():
                         self._parameters.kinds(inner)
             except BadInput as error:
                 raise BadInput(f"grid.{'.'.join(key)}: {error}") from None
-        return axes
+        return _Axes(axes, sampled)
 
     def size(self) -> int:
         """The number of points before exclusions, without listing them."""
         longest = MAX_TRIALS + 1  # The length of a range can be too large for len().
-        return len(self._arms) * sum(math.prod(len(a[:longest]) for a in grid.values()) for grid in self._grids)
+        return len(self._arms) * sum(
+            math.prod(len(axis[:longest]) for axis in listed.values()) * (self._samples if sampled else 1)
+            for listed, sampled in self._grids
+        )
+
+    def _values(self, axes: _Axes) -> Iterator[Point]:
+        for index in range(self._samples if axes.sampled else 1):
+            drawn = [[draw(fraction(self._seed, ".".join(key), index))] for key, draw in axes.sampled.items()]
+            for values in itertools.product(*drawn, *axes.listed.values()):
+                point: Point = {}
+                for key, value in zip([*axes.sampled, *axes.listed], values, strict=True):
+                    point.update(leaves(value, key) if isinstance(value, dict) else [(key, value)])
+                yield point
 
     def __iter__(self) -> Iterator[tuple[str | None, Point]]:
         """Each point with its arm. Arms vary fastest, so that a half-done sweep holds whole comparisons."""
         for grid in self._grids:
-            for values in itertools.product(*grid.values()):
-                on_axes: Point = {}
-                for key, value in zip(grid, values, strict=True):
-                    on_axes.update(leaves(value, key) if isinstance(value, dict) else [(key, value)])
+            for on_axes in self._values(grid):
                 for arm, bundle in self._arms.items():
                     point = self._base | on_axes | bundle
                     if not any(self._matches(rule, arm, point) for rule in self._rules):

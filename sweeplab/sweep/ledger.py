@@ -29,6 +29,7 @@ _BOOKKEEPING = pa.schema(
         ("trial_artifacts", pa.string()),
         ("trial_error", pa.string()),
         ("trial_exhausted", pa.string()),
+        ("trial_stopped_step", pa.int64()),
     ]
 )
 _TABLE_KEY = "sweeplab.table."  # In a part's metadata, before the name of a table that goes with it.
@@ -48,6 +49,7 @@ class Outcome:
     rows: Rows = field(default_factory=lambda: [Row()])
     tables: dict[str, pa.Table] = field(default_factory=dict)
     exhausted: str | None = None  # With an error: "memory" or "time", to which the worker adds "=" and the limit.
+    stopped_step: int | None = None  # Where ASHA ended it.
 
 
 class Part(NamedTuple):
@@ -91,6 +93,7 @@ def _part_table(outcomes: list[Outcome], submission: int, code: str) -> pa.Table
         [outcome.artifacts for outcome in owners],
         [outcome.error and outcome.error.encode(errors="backslashreplace") for outcome in owners],
         [outcome.exhausted for outcome in owners],
+        [outcome.stopped_step for outcome in owners],
     ]
     part = pa.table(columns, schema=_BOOKKEEPING)
     rows = [row for outcome in listed for row in outcome.rows]
@@ -111,6 +114,7 @@ class Ledger:
         self.folder, self._check_tables = folder, check_tables
         self.done: dict[str, Part] = {}
         self.artifacts: dict[str, str] = {}  # Of the results that have any.
+        self.stopped_early: set[str] = set()  # Of those that are done.
         self.failures: dict[str, Failure] = {}  # The latest of each trial, even if it is done since.
         self.exhausted: dict[str, dict[str, str]] = {}  # By trial: the last limit of each resource that it ran into.
         self.damaged: dict[int, str] = {}  # By part: what is wrong with it, until it is struck out.
@@ -146,6 +150,7 @@ class Ledger:
         new = {t: took for t, took in filled("trial_seconds").items() if t not in errors and t not in self.done}
         self.done |= dict.fromkeys(new, Part(number, submission, sum(new.values()) / max(1, len(new)), tables))
         self.artifacts |= {trial: path for trial, path in filled("trial_artifacts").items() if trial in new}
+        self.stopped_early |= filled("trial_stopped_step").keys() & new.keys()
 
     def refresh(self) -> "Ledger":
         # Every number is tried, since a directory listing may show a new file while it misses an older one.

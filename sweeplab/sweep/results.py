@@ -94,6 +94,11 @@ class Results:
                     f"{len(missing):,} of the {len(trials):,} trials of {name} have no result"
                     f" ({len(missing & self.ledger.failures.keys()):,} failed), and the others may not be typical."
                 )
+            if stopped := trials & self.ledger.stopped_early:
+                caveats.append(
+                    f"ASHA stopped {len(stopped):,} of the {len(trials):,} trials of {name} early: see"
+                    " trial_stopped_step. The others were kept for doing well, so they are not typical."
+                )
             submissions = {self.ledger.done[trial].submission for trial in trials - missing}
             if (codes := len({self._folder.submission(number).code for number in submissions})) > 1:
                 caveats.append(f"The results of {name} come from {codes} versions of the code: see trial_code.")
@@ -141,6 +146,8 @@ class Results:
             return joined
         artifacts = pl.lit(f"{self._folder.root}/") + pl.col("trial_artifacts")
         joined = joined.drop("trial_error", "trial_exhausted").with_columns(trial_artifacts=artifacts)
+        if not self._everything and not self.stages[stage].asha:
+            joined = joined.drop("trial_stopped_step")
         last = [name for name in joined.columns if name.startswith("trial_") and name != "trial_id"]
         return joined[[name for name in joined.columns if name not in last] + last]
 

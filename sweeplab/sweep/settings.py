@@ -61,6 +61,8 @@ def _keys_at(annotation: Any, location: tuple[Any, ...]) -> list[str]:
     for key in location:
         is_table = isinstance(annotation, type) and issubclass(annotation, BaseModel)
         annotation = annotation.model_fields[key].annotation if is_table else typing.get_args(annotation)[-1]
+        if type(None) in typing.get_args(annotation):
+            annotation = typing.get_args(annotation)[0]
     return list(annotation.model_fields)
 
 

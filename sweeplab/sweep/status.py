@@ -121,15 +121,18 @@ def _stops(survey: Survey) -> Iterator[str]:
 def status(survey: Survey) -> Status:
     stages = {stage: count(survey, stage) for stage in survey.stages}
     workers = [worker for activity in survey.activities.values() for worker in activity.workers]
-    waits = Counter((worker.stage, worker.reason) for worker in workers if not worker.running)
+    waits = Counter((worker.stage, worker.reason) for worker in workers if worker.reason and not worker.running)
     left = {stage: _seconds_left(survey, stage, counts) for stage, counts in stages.items()}
     newest = [each.number for each in survey.submissions if each.work][-1:]
     concerned = sorted({*newest, *(number for number, _ in set(survey.owners.values()))})
+    early = survey.ledger.stopped_early
+    stopped = {stage: len(early.intersection(survey.ids(stage))) for stage in (stages if early else ())}
     notes = [
         *(f"Trials counted as queued may not be: {doubt}" for doubt in survey.doubts),
         *(f"{damage}. Resume to redo the trials that go with it." for damage in survey.ledger.damaged.values()),
         *(note for number in concerned for note in survey.ledger.folder.notes(number)),
         *_stops(survey),
+        *(f"Of the done trials of {stage}, ASHA stopped {n:,} early." for stage, n in stopped.items() if n),
     ]
     return Status(
         **count(survey).as_dict(),

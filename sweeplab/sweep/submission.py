@@ -10,7 +10,9 @@ import psutil
 from pydantic import BaseModel, Field
 
 from sweeplab.sweep.inputs import Input
-from sweeplab.sweep.sweep_file import Resources
+from sweeplab.sweep.sweep_file import Asha, Resources
+
+BACKENDS = {"local": "local", "slurm": "slurm.arrays", "ray": "ray.direct"}
 
 
 class Record(BaseModel, defer_build=True):
@@ -50,6 +52,7 @@ class Stage(Record):
     after: str | None
     resources: Resources
     keep_going: bool
+    asha: Asha | None
     distributed: bool
     elastic: bool
     imports: list[str]  # The functions that its parameters name.
@@ -72,6 +75,7 @@ class Work(Record):
     minutes: int | None = None  # The time limit of each worker.
     waits_for: list[str] = Field(default_factory=list)  # Stages of this submission that run its trials' parents.
     waits_for_workers: list[str] = Field(default_factory=list)  # The backend's names of earlier workers that do.
+    bundles: list[dict[str, float]] = Field(default_factory=list)  # What each worker asks of Ray, node by node.
 
     @property
     def at_once(self) -> int:
@@ -84,8 +88,15 @@ class Options(Record):
     on: str = "local"
     site_file: Path | None = None
     site: dict[str, Any] = Field(default_factory=dict)
+    address: str | None = None  # Of the user's own Ray cluster.
+    in_allocation: bool = False  # Whether Ray is started inside a SLURM job.
     workers: int | None = None
     wait: bool = False
+
+    @property
+    def backend(self) -> str:
+        """Its module under sweeplab.cluster."""
+        return "ray.allocated" if self.in_allocation else BACKENDS[self.on]
 
 
 class Source(Record):
@@ -117,6 +128,7 @@ class Submission(Record):
     submitter: Process
     stages: dict[str, Stage]
     work: dict[str, Work]
+    allocation: Work | None = None  # The one SLURM job in which all the workers run, if they share one.
 
     def job_name(self, stage: str) -> str:
         return re.sub(r"[^\w.-]", "_", f"{self.name[:40]}-{self.number}-{stage}-{self.token}")

@@ -31,7 +31,7 @@ class LiveWorker(NamedTuple):
     stage: str
     worker: int
     running: bool  # Otherwise it waits for its turn.
-    name: str  # What its backend calls it.
+    name: str = ""  # What its scheduler calls it.
     reason: str = ""  # Why it waits.
 
 

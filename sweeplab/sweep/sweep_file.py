@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveInt, field_validator, model_validator
 
@@ -66,6 +66,29 @@ class Resources(Settings):
         return self.nodes * self.ranks_per_node
 
 
+class Asha(Settings):
+    """Trials are compared at the steps grace, grace × reduction, and so on, while those are below `max_step`."""
+
+    metric: str
+    mode: Literal["min", "max"]
+    grace: PositiveInt
+    max_step: PositiveInt
+    reduction: Annotated[int, Field(ge=2)] = 3
+
+    @model_validator(mode="after")
+    def _has_a_rung(self) -> Self:
+        if self.grace >= self.max_step:
+            raise ValueError("no trial would ever be compared. Make grace smaller than max_step")
+        return self
+
+    def rung(self, step: float) -> int:
+        """The last of those steps that a trial has reached. 0 before the first, and once it is at its end."""
+        reached, following = 0, self.grace
+        while following <= step < self.max_step:
+            reached, following = following, following * self.reduction
+        return reached
+
+
 class StageFile(Settings):
     job: str
     version: int | str | None = None
@@ -76,6 +99,9 @@ class StageFile(Settings):
     exclude: list[dict[str, Any]] = Field(default_factory=list)
     resources: Resources = Field(default_factory=Resources)
     keep_going: bool = False
+    samples: PositiveInt | None = None
+    sample_seed: int = 0
+    asha: Asha | None = None
 
     @field_validator("grid", mode="before")
     @classmethod
@@ -98,6 +124,9 @@ class SweepFile(Settings):
             if parent not in self.stages:
                 others = [other for other in self.stages if other != line[-1]]
                 raise ValueError(f"{key}: there is no stage {parent!r}. {suggestion(parent, others)}")
+            if self.stages[parent].asha:
+                problem = f"{parent!r} uses asha, and a trial that is stopped early leaves nothing to build on"
+                raise ValueError(f"{key}: {problem}. Put its best settings in a stage without asha, and follow that")
             if parent in line:
                 raise ValueError(f"{key}: stage {parent!r} would wait for itself. Remove one `after`")
             line.append(parent)

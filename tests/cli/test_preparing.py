@@ -29,14 +29,15 @@ def test_init_gives_a_sweep_that_runs_and_overwrites_nothing(project):
 
 def test_plan_shows_the_cost_and_the_script_that_submit_then_uses(project, slurm):
     walk.define(project, 3, 'nodes = 2, gpus = 2, cpus = 3, ranks = 1, time = "30m"')
-    first, second = sweeplab.plan(project.file, project.folder, site=SITE).stages.values()
+    planned = sweeplab.plan(project.file, project.folder, site=SITE)
+    first, second = planned.stages.values()
     assert (first.new, first.jobs, first.cpu_hours, first.gpu_hours) == (3, 2, 3 * 2 * 3 / 2, 3 * 2 * 2 / 2)
-    assert second.cpu_hours is None and "--dependency=afterany:JOB_OF_a" in second.script
+    assert second.cpu_hours is None and "--dependency=afterany:JOB_OF_a" in planned.scripts["b"]
     assert not squeue() and not project.folder.exists()
 
     project.submit(*ON_SLURM, "--wait")
     used = next(project.folder.glob("submissions/0001/workers/a/*.sh")).read_text()
-    assert re.sub("job-name=.*", "", used) == re.sub("job-name=.*", "", first.script)
+    assert re.sub("job-name=.*", "", used) == re.sub("job-name=.*", "", planned.scripts["a"])
     walk.define(project, 5)
     output = project.run("plan", "study.toml", "--dir", "out")
     assert re.search(r"^a +5 +3 +0 +2 +1 +1 ", output, re.MULTILINE) and "go by the trials that have finished" in output

@@ -47,7 +47,7 @@ def test_random_kills_on_slurm(project, slurm, seed):
 def test_a_killed_worker_frees_its_allocation_and_status_says_so(project, strict_slurm):
     walk.define(project, resources="nodes = 2")
     walk.hold(project, *ON_SLURM)
-    next(each for each in project.processes() if "sweeplab.cluster.slurm_job" in each.cmdline()).kill()
+    next(each for each in project.processes() if "sweeplab.cluster.slurm.job" in each.cmdline()).kill()
     eventually(lambda: not squeue() and not project.processes())
     assert "A worker of a ended with: " in project.run("status", "out")
     walk.release(project)

@@ -8,7 +8,7 @@ import pytest
 import walk
 from harness import COMMAND, ON_SLURM, REPOSITORY, eventually, squeue
 
-from sweeplab.cluster.site import Site
+from sweeplab.cluster.slurm.site import Site
 from sweeplab.sweep.settings import read_settings
 
 HELD = ("--on", "slurm", "--site", "held.toml")

@@ -1,7 +1,9 @@
 import base64
 import hashlib
 
+import numpy as np
 import pytest
+from scipy import stats
 
 from sweeplab import BadInput
 from sweeplab.sweep.expansion import expand
@@ -25,6 +27,7 @@ JOBS = """
         return {}
 """
 STAGE = '[stages.a]\njob = "jobs:f"\n'
+ASHA = 'asha = { metric = "loss", mode = "min", grace = 5, max_step = 50 }'
 
 
 @pytest.fixture
@@ -121,6 +124,15 @@ def test_a_child_has_its_grid_once_for_each_parent(trials):
         ("params.x = \n", "not valid TOML.*line 3"),
         ('[stages."../b"]\njob = "jobs:f"', "cannot be a name"),
         ('[stages.b]\njob = "trian"', r"stages\.b\.job: .*Did you mean 'train'"),
+        ("grid.x = { uniform = [1, 5] }", r"grid\.x: say how many to draw"),
+        ("params.x = 1\nsamples = 3", "samples: nothing is drawn"),
+        ("samples = 3\ngrid.x = { uniform = [0.5, 2] }", "two integers"),
+        ("samples = 3\ngrid.lr = { loguniform = [0, 1] }", "two positive numbers"),
+        ("samples = 3\ngrid.x = { choice = [] }", "at least one value"),
+        ("samples = 3_000_000\ngrid.x = { choice = [1] }", "at most 2,000,000"),
+        (f'{ASHA}\n[stages.b]\njob = "jobs:f"\nafter = "a"', "leaves nothing to build on"),
+        (ASHA.replace("grace", "graze"), r"asha\.graze: unknown key\. Did you mean 'grace'"),
+        (ASHA.replace("50", "5"), "Make grace smaller"),
         ('[stages.b]\njob = "jobs:g"', "no function 'g'"),
         ('[stages.b]\njob = "nothing:f"', r"Put nothing\.py in"),
     ],
@@ -170,3 +182,16 @@ def test_a_file_saved_on_windows_gives_the_same_trials(trials, project):
     project.file.write_bytes(STAGE.encode("utf-16"))
     with pytest.raises(BadInput, match="UTF-8"):
         expand(project.file)
+
+
+def test_draws_follow_their_distributions_and_stay_when_more_are_asked_for(trials):
+    axes = "grid.x = { uniform = [1, 4] }\ngrid.lr = { loguniform = [1e-5, 0.1] }\n"
+    few, many = (trials(f"samples = {count}\n{axes}") for count in (5, 2000))
+    assert many["trial_id"][:5] == few["trial_id"] != trials(f"samples = 5\nsample_seed = 1\n{axes}")["trial_id"]
+    assert stats.kstest(np.log10(many["lr"]), stats.uniform(-5, 4).cdf).pvalue > 0.01
+    assert set(many["x"]) == {1, 2, 3, 4} and stats.chisquare(np.bincount(many["x"])[1:]).pvalue > 0.01
+    share = int(hashlib.sha256(b"0\nlr\n0").hexdigest()[:12], 16) / 2**48
+    assert few["lr"][0] == float(f"{1e-5 * 1e4**share:.6g}")
+
+    wider = trials(f"samples = 5\n{axes}grid.model = {{ width = {{ choice = [4, 32] }}, layers = [1, 2] }}")
+    assert wider["lr"][::2] == wider["lr"][1::2] == few["lr"] and set(wider["model.width"]) == {4, 32}

@@ -1,11 +1,10 @@
 """The SLURM backend: an array of workers for each stage, after its parent's."""
 
-import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
-from sweeplab.cluster import scheduler
 from sweeplab.cluster.backend import NoAnswer, NotQueued
-from sweeplab.cluster.slurm_sizing import place as place
+from sweeplab.cluster.slurm import scheduler
+from sweeplab.cluster.slurm.sizing import place as place
 from sweeplab.sweep.errors import BadInput
 from sweeplab.sweep.folder import Folder
 from sweeplab.sweep.submission import Submission
@@ -16,11 +15,11 @@ FOREGROUND = False
 
 def check_available() -> None:
     if not scheduler.installed():
-        raise BadInput("--on slurm needs SLURM's sbatch and srun on PATH. Run this on a login node, or use --on local.")
+        raise BadInput("This needs SLURM's sbatch and srun on PATH. Run this on a login node, or use --on local.")
 
 
 def scripts(folder: Folder, submission: Submission) -> dict[str, str]:
-    from sweeplab.cluster.slurm_script import Script
+    from sweeplab.cluster.slurm.script import Script
 
     return {
         name: Script(
@@ -30,30 +29,22 @@ def scripts(folder: Folder, submission: Submission) -> dict[str, str]:
     }
 
 
-def _queue(folder: Folder, submission: Submission, stage: str, after: list[str]) -> str:
-    from sweeplab.cluster.slurm_script import Script
-
-    try:
-        return Script(folder, submission, stage, after).queue()
-    except NoAnswer:
-        with contextlib.suppress(NoAnswer):  # A slow controller queues the job after sbatch has given up.
-            for job in scheduler.live_jobs([submission.job_name(stage)]):
-                return job.id
-        raise
+def not_queued(folder: Folder, submission: Submission, name: str, error: NoAnswer, queued: Container[str]) -> NotQueued:
+    left = ", ".join(f"{work.count:,} of {stage}" for stage, work in submission.work.items() if stage not in queued)
+    folder.add_note(submission.number, problem := f"SLURM did not take {name}: {error}. Left to submit: {left}.")
+    return NotQueued(f"{problem} When it can take more, run: sweeplab resume {folder.argument}")
 
 
 def launch(folder: Folder, submission: Submission, tick: Callable[[], object]) -> None:
+    from sweeplab.cluster.slurm.script import Script
+
     queued: dict[str, str] = {}
     for name, work in submission.work.items():
         try:
             after = [queued[stage] for stage in work.waits_for] + work.waits_for_workers
-            queued[name] = _queue(folder, submission, name, after)
+            queued[name] = Script(folder, submission, name, after).queue()
         except NoAnswer as error:
-            left = ", ".join(f"{w.count:,} of {stage}" for stage, w in submission.work.items() if stage not in queued)
-            folder.add_note(
-                submission.number, problem := f"SLURM did not take {name}: {error}. Left to submit: {left}."
-            )
-            raise NotQueued(f"{problem} When it can take more, run: sweeplab resume {folder.argument}") from None
+            raise not_queued(folder, submission, name, error, queued) from None
 
 
 def live_workers(folder: Folder, submissions: list[Submission]) -> dict[int, list[LiveWorker]]:

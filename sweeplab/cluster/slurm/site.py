@@ -51,6 +51,7 @@ class Site(Settings):
     max_idle_requeues: NonNegativeInt = 5
     gpus_per_job: PositiveInt | None = None
     cpus_per_job: PositiveInt | None = None
+    ray_nodes: PositiveInt | None = None
     setup: list[str] = Field(default_factory=list)
     sbatch: dict[Annotated[str, AfterValidator(_flag)], Annotated[object, AfterValidator(_flag_value)]] = Field(
         default_factory=dict

@@ -13,10 +13,10 @@ from pathlib import Path
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
-from sweeplab.cluster import scheduler
 from sweeplab.cluster.backend import NoAnswer
-from sweeplab.cluster.site import Site
-from sweeplab.cluster.slurm_sizing import flags
+from sweeplab.cluster.slurm import scheduler
+from sweeplab.cluster.slurm.site import Site
+from sweeplab.cluster.slurm.sizing import flags
 from sweeplab.sweep.folder import Folder
 from sweeplab.sweep.logs import worker_log
 from sweeplab.sweep.submission import Submission
@@ -25,10 +25,18 @@ WARNING_SECONDS = 90  # Before the time limit. SLURM may send it up to a minute 
 
 
 class Script(submitit.SlurmExecutor):
-    """`after` names the jobs that must have ended first."""
+    """`after` names the jobs that must have ended first, and `module` what runs on each node."""
 
-    def __init__(self, folder: Folder, submission: Submission, stage: str, after: list[str]) -> None:
-        work, site = submission.work[stage], Site.model_validate(submission.options.site)
+    def __init__(
+        self,
+        folder: Folder,
+        submission: Submission,
+        stage: str,
+        after: list[str],
+        module: str = "sweeplab.cluster.slurm.job",
+    ) -> None:
+        work, site = submission.allocation or submission.work[stage], Site.model_validate(submission.options.site)
+        self._name = submission.job_name(stage)
         log = worker_log(folder, submission.number, stage, "%a" if work.workers > 1 else 0)
         super().__init__(log.parent)
         self._flags = flags(work, site) | {"output": log}
@@ -36,7 +44,7 @@ class Script(submitit.SlurmExecutor):
             self._flags["array"] = f"0-{work.workers - 1}"
         code = shlex.quote(str(folder.code / submission.code))
         self.update_parameters(
-            job_name=submission.job_name(stage),
+            job_name=self._name,
             # afterany, since one failed parent must not hold back the children of the others.
             dependency=":".join(["afterany", *after]) if after else None,
             additional_parameters=self._flags,
@@ -47,7 +55,7 @@ class Script(submitit.SlurmExecutor):
             **dict.fromkeys(["time", "wckey"]),  # submitit would send its own defaults.
         )
         srun = ["srun", "--kill-on-bad-exit=1", "--export=ALL", f"--cpus-per-task={self._flags['cpus-per-task']}"]
-        worker = [sys.executable, "-u", "-m", "sweeplab.cluster.slurm_job", folder.root, submission.number, stage]
+        worker = [sys.executable, "-u", "-m", module, folder.root, submission.number, stage]
         self._command = shlex.join(map(str, [*srun, *worker]))
 
     @classmethod
@@ -61,10 +69,13 @@ class Script(submitit.SlurmExecutor):
         return self._make_submission_file_text(self._command, "")
 
     def queue(self) -> str:
-        """Returns the id of the job. Raises NoAnswer, after which the job may have been queued all the same."""
+        """Returns the id of the job. Raises NoAnswer."""
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
             with contextlib.redirect_stderr(io.StringIO()):  # It prints what it also raises.
                 return self._submit_command(self._command).job_id
         except (FailedJobError, FailedSubmissionError) as error:
+            with contextlib.suppress(NoAnswer):  # A slow controller queues the job after sbatch has given up.
+                for job in scheduler.live_jobs([self._name]):
+                    return job.id
             raise NoAnswer("; ".join(str(error).splitlines()) or "sbatch did not answer") from None

@@ -1,13 +1,16 @@
 """How many SLURM jobs a submission gets, and what each asks for, within the site's limits."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
-from sweeplab.cluster import scheduler
 from sweeplab.cluster.backend import NoAnswer
-from sweeplab.cluster.demand import Demand, Say
-from sweeplab.cluster.site import Site
+from sweeplab.cluster.demand import Demand, Layout, Say
+from sweeplab.cluster.slurm import scheduler
+from sweeplab.cluster.slurm.site import Site
 from sweeplab.sweep.errors import BadInput
+from sweeplab.sweep.folder import Folder
 from sweeplab.sweep.settings import megabytes, seconds
 from sweeplab.sweep.submission import Options, Work
 from sweeplab.sweep.sweep_file import Resources
@@ -59,14 +62,23 @@ def _room(work: Work, site: Site, wanted: int) -> int:
     return fits
 
 
-class _Sizing:
+class Sizing:
     def __init__(self, options: Options, say: Say) -> None:
         self._options, self._say, self.site = options, say, Site.model_validate(options.site)
         self.limits = scheduler.limits(self.site.partition) if scheduler.installed() else scheduler.Limits()
-        self._minutes = math.ceil(seconds(self.site.max_time) / 60) if self.site.max_time else self.limits.minutes
-        self._megabytes = megabytes(self.site.max_memory) if self.site.max_memory else self.limits.megabytes
+        self.minutes = math.ceil(seconds(self.site.max_time) / 60) if self.site.max_time else self.limits.minutes
+        self.megabytes = megabytes(self.site.max_memory) if self.site.max_memory else self.limits.megabytes
+        if not scheduler.installed():
+            say("There is no SLURM on this machine, so this is not checked against its limits.")
 
-    def _slots(self, resources: Resources) -> int:
+    def resources(self, demand: Demand) -> Resources:
+        return demand.resources(self._say, memory=self.megabytes, time=self.minutes and 60 * self.minutes)
+
+    def check(self, work: Work) -> None:
+        if scheduler.installed():
+            _try(work, self.site)
+
+    def slots(self, resources: Resources) -> int:
         """How many trials share a job."""
         site, bounds = self.site, []
         if resources.gpus:
@@ -75,17 +87,17 @@ class _Sizing:
             bounds.append(site.cpus_per_job // resources.cpus_per_node)
         if resources.nodes > 1 or not bounds:
             return 1
-        if resources.memory and self._megabytes:
-            bounds.append(self._megabytes // megabytes(resources.memory))
+        if resources.memory and self.megabytes:
+            bounds.append(self.megabytes // megabytes(resources.memory))
         return max(1, min(bounds))
 
     def work(self, demand: Demand) -> Work:
-        resources = demand.resources(self._say, memory=self._megabytes, time=self._minutes and 60 * self._minutes)
+        resources = self.resources(demand)
         typical = demand.measured_seconds or demand.stage.typical_seconds
         allowed = seconds(resources.time) if resources.time else None
         expected = min(filter(None, [allowed, typical]), default=WORTH_A_JOB_SECONDS)
         asked = self._options.workers
-        slots = min(self._slots(resources), demand.count, asked or demand.count)
+        slots = min(self.slots(resources), demand.count, asked or demand.count)
         worthwhile = min(self.site.max_workers, math.ceil(demand.count * expected / slots / WORTH_A_JOB_SECONDS))
         workers = min(math.ceil(demand.count / slots), asked // slots if asked else worthwhile)
         if workers > self.limits.array:
@@ -98,9 +110,9 @@ class _Sizing:
         if work.resources.time:
             rounds = math.ceil(work.count / work.at_once)
             needed = math.ceil(rounds * seconds(work.resources.time) / 60) + MARGIN_MINUTES
-            work.minutes = min(needed, self._minutes or needed)
+            work.minutes = min(needed, self.minutes or needed)
         elif self.site.max_time:
-            work.minutes = self._minutes
+            work.minutes = self.minutes
 
     def fit_queue(self, works: list[Work]) -> None:
         """Where the user may submit fewer jobs than planned, pack the trials into fewer."""
@@ -114,20 +126,24 @@ class _Sizing:
                 self.set_time_limit(work)
 
 
-def place(demands: list[Demand], options: Options, say: Say) -> dict[str, Work]:
-    works, name = {}, demands[0].name
+@contextlib.contextmanager
+def refusing(problem: str) -> Iterator[None]:
     try:
-        sizing = _Sizing(options, say)
-        for demand in demands:
-            name, works[demand.name] = demand.name, sizing.work(demand)
-            sizing.set_time_limit(works[name])
-            if scheduler.installed():
-                _try(works[name], sizing.site)
-        if scheduler.installed():
-            sizing.fit_queue(list(works.values()))
-        else:
-            say("There is no SLURM on this machine, so this is not checked against its limits.")
+        yield
     except NoAnswer as error:
         remedy = "Check that SLURM is up, then the resources and the site file; or use --on local"
-        raise BadInput(f"stages.{name}: SLURM would not take this stage: {error}. {remedy}.") from None
-    return works
+        raise BadInput(f"{problem}: {error}. {remedy}.") from None
+
+
+def place(folder: Folder, demands: list[Demand], options: Options, say: Say) -> Layout:
+    works = {}
+    with refusing("SLURM cannot be asked for its limits"):
+        sizing = Sizing(options, say)
+        for demand in demands:
+            sizing.set_time_limit(work := sizing.work(demand))
+            works[demand.name] = work
+            with refusing(f"stages.{demand.name}: SLURM would not take this stage"):
+                sizing.check(work)
+        if scheduler.installed():
+            sizing.fit_queue(list(works.values()))
+    return Layout(works)

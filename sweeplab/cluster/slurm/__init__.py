@@ -1,0 +1,1 @@
+"""All that knows SLURM. `arrays` is the backend."""
