@@ -1,20 +1,18 @@
 """Whole commands, start-up included, beside other ways to run the same trials.
 
-The SLURM rows need a cluster: see slurm/cluster.sh. The Ray rows need root, for a network namespace.
+The SLURM rows need a cluster: see slurm/cluster.sh.
 """
 
 import contextlib
 import os
 import shutil
 import subprocess
-import sys
 import time
-from functools import partial
 from pathlib import Path
 
 import polars as pl
 import psutil
-from timing import medians, report, scratch
+from timing import command, medians, python, report, scratch
 
 import sweeplab
 
@@ -52,13 +50,6 @@ while not all(job.paths.result_pickle.exists() for job in queued):
 """
 
 
-def python(*arguments):
-    return partial(subprocess.run, [sys.executable, *map(str, arguments)], check=True, capture_output=True)
-
-
-command = partial(python, "-m", "sweeplab")
-
-
 def submission(name, job, axis, values, *options):
     Path(f"{name}.toml").write_text(f'[stages.a]\njob = "{job}"\ngrid.{axis} = {{ range = {values} }}')
     return command("submit", f"{name}.toml", "--dir", name, "--workers", 2, *options)
@@ -84,15 +75,6 @@ def empty_trials(count):
     report(f"submit, {count:,} empty trials ({count / ours:,.0f}/s, {files} files, {peak:.2f} GB)", ours, *peer)
     for words in (["status"], ["resume"], ["results", "--out", "table.parquet"]):
         report(f"  {words[0]}", *medians(command(*words, name), repeats=3 if peer else 1))
-    return count / ours
-
-
-def beside_ray(ours):
-    script = Path(__file__).with_name("ray_peer.py")
-    isolated = ["unshare", "--net", "--uts", "sh", "-c", 'ip link set lo up && hostname localhost && exec "$@"', "-"]
-    output = subprocess.run([*isolated, sys.executable, script], check=True, capture_output=True, text=True).stdout
-    for peer, rate in zip(("bare Ray tasks", "Ray Tune"), map(float, output.splitlines()[-1].split()), strict=True):
-        print(f"  {peer}, start-up excluded: {rate:,.0f}/s, so the 20,000 above go {ours / rate:.1f} times as fast")
 
 
 def uneven_costs(where, *options):
@@ -130,9 +112,8 @@ if __name__ == "__main__":
     with scratch():
         Path("jobs.py").write_text(JOBS)
         report("--help", *medians(command("--help"), repeats=5))
-        rates = {count: empty_trials(count) for count in (10, 20_000, 100_000, 1_000_000)}
-        if os.geteuid() == 0:
-            beside_ray(rates[20_000])
+        for count in (10, 20_000, 100_000, 1_000_000):
+            empty_trials(count)
         uneven_costs("local")
         if "SLURM_CONF" in os.environ and shutil.which("sbatch"):
             on_slurm(60)

@@ -3,8 +3,11 @@
 import contextlib
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 DATA = Path(os.environ["SWEEPLAB_TEST_DATA"]).resolve() if os.environ.get("SWEEPLAB_TEST_DATA") else None
@@ -15,6 +18,14 @@ def scratch():
     """Work in a new folder on this disk, since /tmp may be in memory."""
     with tempfile.TemporaryDirectory(dir=Path.cwd(), prefix=".scratch-") as folder, contextlib.chdir(folder):
         yield
+
+
+def python(*arguments):
+    """A call that runs Python with these arguments."""
+    return partial(subprocess.run, [sys.executable, *map(str, arguments)], check=True, capture_output=True)
+
+
+command = partial(python, "-m", "sweeplab")
 
 
 def medians(*calls, repeats=1):

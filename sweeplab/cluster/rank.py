@@ -133,7 +133,7 @@ class _Rank:
     def _call(self, attempt: Attempt) -> Outcome | None:
         setup = self._setup
         if attempt.rendezvous:
-            os.environ.update(MASTER_ADDR=attempt.rendezvous[0], MASTER_PORT=str(attempt.rendezvous[1]))
+            os.environ.update(attempt.rendezvous)
         os.chdir(self._directory)
         job = self._job = self._job or import_job(setup.stage.job)
         arguments = self._arguments(job, attempt)

@@ -1,7 +1,7 @@
 """A place for one trial at a time: it watches the trial's ranks, and decides how the attempt ended."""
 
+import contextlib
 import math
-import socket
 import time
 from collections import deque
 from collections.abc import Container, Iterator
@@ -9,6 +9,7 @@ from collections.abc import Container, Iterator
 from sweeplab.cluster.asha import Judge
 from sweeplab.cluster.rank import BATCH_SECONDS, Event, Order, Report
 from sweeplab.cluster.ranks import Ranks, Waitable
+from sweeplab.cluster.rendezvous import reserve
 from sweeplab.sweep.context import Attempt
 from sweeplab.sweep.ledger import Outcome
 from sweeplab.sweep.settings import seconds
@@ -31,7 +32,7 @@ class Slot:
     def __init__(self, nodes: list[Ranks], stage: Stage, address: str, memory: str | None, judge: Judge | None) -> None:
         self._nodes, self._address, self._resources, self._judge = nodes, address, stage.resources, judge
         self._limits = {"time": stage.resources.time, "memory": stage.resources.memory or memory}
-        self._port: socket.socket | None = None
+        self._rendezvous = contextlib.ExitStack()
         self._fresh_ranks = stage.distributed or stage.resources.world_size > 1
         self._allowed = seconds(stage.resources.time) if stage.resources.time else math.inf
         self.attempt: Attempt | None = None
@@ -41,11 +42,7 @@ class Slot:
 
     def start(self, batch: list[Attempt]) -> None:
         if self._fresh_ranks:
-            # Bound but not listening: rank 0 can listen there, while no other trial is given the same port.
-            self._port = socket.socket()
-            self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            self._port.bind((self._address, 0))
-            batch = [batch[0]._replace(rendezvous=self._port.getsockname())]
+            batch = [batch[0]._replace(rendezvous=reserve(self._address, self._rendezvous))]
         for node in self._nodes:
             node.start(batch)
         self.unstarted, self._batch, self._told_to_stop = deque(batch), batch[0].name, False
@@ -68,8 +65,7 @@ class Slot:
         self.attempt, self.appetite = None, 1
         for node in reversed(self._nodes):  # This node last, since it is the one that we wait for.
             node.end(at_once)
-        if self._port:
-            self._port.close()
+        self._rendezvous.close()
 
     def _fail(self, error: str, exhausted: str | None = None) -> Outcome:
         attempt, took = self.attempt, time.monotonic() - self._started

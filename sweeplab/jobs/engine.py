@@ -41,7 +41,9 @@ def joined(rank: int, world_size: int) -> Iterator[torch.device]:
     if ON_GPU:
         torch.cuda.set_device(device)
     store: dist.Store = dist.HashStore()
-    if world_size > 1:
+    if world_size > 1 and (file := os.environ.get("SWEEPLAB_STORE")):
+        store = dist.FileStore(file, world_size)
+    elif world_size > 1:
         address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         # Our own socket, since torch's would listen on every interface.
         listener = socket.create_server((address, port)).detach() if rank == 0 else None

@@ -31,7 +31,7 @@ class Attempt(NamedTuple):
     parent_params: str = "{}"
     parent_artifacts: Path | None = None
     checkpoint: Checkpoint | None = None
-    rendezvous: tuple[str, int] | None = None
+    rendezvous: dict[str, str] | None = None  # Environment variables.
 
 
 class Supervisor(Protocol):

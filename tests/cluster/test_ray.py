@@ -78,7 +78,7 @@ def test_a_private_ray_survives_a_killed_actor_and_a_killed_driver(project, seal
     assert "on ray" in project.run("resume", "out")
     walk.assert_undisturbed(project)
     assert [line for line in project.lines("starts") if line.endswith(" 0")] == ["0 0", "1 0", "2 0"]
-    assert not list(project.folder.glob("submissions/0002/tune"))
+    assert not list(project.folder.glob("submissions/*/tune"))
 
 
 def test_two_sweeps_on_one_host_do_not_meet_and_go_on_with_other_backends(project, other_project, sealed):
@@ -114,8 +114,8 @@ def test_ray_inside_a_slurm_job(project, sealed, sealed_slurm):
 
     # A Ray node is lost, and what is left cannot hold a trial of two.
     next(each for each in running(project, "raylet/raylet ") if each.environ()["SLURM_NODEID"] == "1").kill()
-    assert "Ray has lost nodes" in project.run("status", "out", "--watch")
-    eventually(lambda: not squeue() and not running(project, ""))
+    eventually(lambda: not squeue() and not running(project, ""), 100)
+    assert "Ray has lost nodes" in project.run("status", "out")
 
     walk.release(project)
     project.run("resume", "out", "--wait")
@@ -137,7 +137,7 @@ with started(Path.home(), sys.argv[1], {"CPU": 1}, sys.argv[2] or None) as head:
 
 
 @pytest.fixture
-def users_cluster(sealed, tmp_path):
+def users_cluster(namespace, tmp_path):
     """Two nodes with addresses of their own, of which the second does not see the folder `unshared`."""
     (unshared := tmp_path / "unshared").mkdir()
     hiding = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', unshared]
@@ -160,6 +160,12 @@ def test_the_users_cluster_is_checked_first_and_then_used(project, users_cluster
     project.submit(*there)
     walk.assert_undisturbed(project)
     assert json.loads((project.folder / "submissions/0001.json").read_text())["work"]["b"]["workers"] == 2
+    assert attempts_to_leave() == 0
+
+    # Ranks that are not on loopback meet by TCP, and then torch asks the resolver for the names of their nodes.
+    project.write("study.toml", TRAIN + "resources.nodes = 2")
+    project.submit(*there)
+    assert project.results("train", "steps")["step"].to_list() == [1, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize(

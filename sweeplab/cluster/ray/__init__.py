@@ -5,3 +5,4 @@ A `host` runs on each node. It starts a Ray `node`, unless the cluster is the us
 """
 
 RAY = "+ray"  # In place of a stage's name, which this cannot be, for the host's log and SLURM job.
+SCRATCH = "tune"  # Tune's own folder, in the submission's.

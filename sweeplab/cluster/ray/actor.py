@@ -62,6 +62,11 @@ def run(config: dict[str, Any]) -> None:
         for node, bundle in enumerate(group.bundle_specs)
         if node
     ]
-    # Getting what has ended raises if another node is lost.
-    _run_node(config, placement, lambda: others and ray.get(ray.wait(others, num_returns=len(others), timeout=0)[0]))
+
+    def watch_others() -> None:
+        ray.get(ray.wait(others, num_returns=len(others), timeout=0)[0])  # Raises for one that has failed.
+        if ray.util.placement_group_table(group)["state"] != "CREATED":  # A machine that is gone says nothing.
+            raise ConnectionError("another node of this worker is lost")
+
+    _run_node(config, placement, watch_others if others else str)
     ray.get(others)

@@ -5,7 +5,6 @@ Each worker claims packs of trials from the sweep folder, so Tune's cost is paid
 
 import logging
 import os
-import shutil
 import sys
 import time
 from pathlib import Path
@@ -17,7 +16,7 @@ from ray import tune
 from ray.tune.experiment import Trial
 
 from sweeplab.cluster.invitations import JOIN_SECONDS
-from sweeplab.cluster.ray import actor
+from sweeplab.cluster.ray import SCRATCH, actor
 from sweeplab.cluster.ray.bundles import Amounts, capacity
 from sweeplab.cluster.signals import ignore_stop_signals, when_input_ends
 from sweeplab.sweep.folder import CANCELLED, DISK_FULL, Folder
@@ -69,7 +68,7 @@ def _run_stage(folder: Folder, submission: Submission, stage: str, restarts: int
         "restarts": restarts,
         "worker": tune.grid_search(range(work.workers)),
     }
-    watch, scratch = _Watch(folder.root, number, stage, work.bundles), folder.of_submission(number) / "tune"
+    watch, scratch = _Watch(folder.root, number, stage, work.bundles), folder.of_submission(number) / SCRATCH
     run = tune.RunConfig(
         name=f"{restarts}-{stage}",
         storage_path=str(scratch),  # Tune wants a folder that all nodes see.
@@ -81,11 +80,8 @@ def _run_stage(folder: Folder, submission: Submission, stage: str, restarts: int
     )
     trainable = tune.with_resources(actor.run, tune.PlacementGroupFactory(work.bundles, strategy="STRICT_SPREAD"))
     settings = tune.TuneConfig(reuse_actors=True, trial_dirname_creator=lambda trial: trial.trial_id)
-    try:
-        if lost := tune.Tuner(trainable, param_space=space, tune_config=settings, run_config=run).fit().num_errors:
-            folder.add_note(number, f"{lost} of the workers of {stage} were lost {RESTARTS + 1} times, and given up.")
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    if lost := tune.Tuner(trainable, param_space=space, tune_config=settings, run_config=run).fit().num_errors:
+        folder.add_note(number, f"{lost} of the workers of {stage} were lost {RESTARTS + 1} times, and given up.")
 
 
 def drive(root: Path, number: int, address: str, nodes: int, restarts: int) -> None:

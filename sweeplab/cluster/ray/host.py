@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import shutil
 import socket
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from sweeplab.cluster.invitations import await_invitation, invite
 from sweeplab.cluster.placement import Placement
-from sweeplab.cluster.ray import RAY
+from sweeplab.cluster.ray import RAY, SCRATCH
 from sweeplab.cluster.ray.bundles import Amounts
 from sweeplab.cluster.ray.isolation import QUIET, private
 from sweeplab.cluster.ray.runs import Runs
@@ -66,4 +67,5 @@ class Host:
             finally:
                 for stage in self._submission.work:  # Without their driver, workers save and end.
                     Runs(self._folder, self._number, stage).await_end()
+                shutil.rmtree(self._folder.of_submission(self._number) / SCRATCH, ignore_errors=True)
                 self._folder.mark(self._number, self._ended)

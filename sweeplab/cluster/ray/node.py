@@ -5,6 +5,7 @@ public DNS server, and takes fixed ports.
 """
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,8 @@ def started(home: Path, address: str, amounts: Amounts, head: str | None) -> Ite
         no_monitor=True,
     )
     node = _WithoutDashboard(parameters, head=head is None, shutdown_at_exit=False, spawn_reaper=True)
+    # Ray's workers end with their raylet, but take it for alive until it has been waited for.
+    threading.Thread(target=node.all_processes["raylet"][0].process.wait, daemon=True).start()
     try:
         yield node.address
     finally:
