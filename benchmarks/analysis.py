@@ -30,7 +30,7 @@ def detectors(trials, length, window):
         rolling = frame.groupby("trial_id")[["loss", "grad_norm"]].rolling(window)
         return rolling.mean(), rolling.std(), rolling.median()
 
-    ours, theirs = medians(partial(spike_rates, steps, window), by_pandas, repeats=2)
+    ours, theirs = medians(partial(spike_rates, steps, window), by_pandas, repeats=3)
     report(f"spike rates, {steps.height:,} rows", ours, "pandas' rolling mean, SD and median", theirs)
 
 

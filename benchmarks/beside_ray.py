@@ -1,6 +1,7 @@
 """Our local and Ray backends beside plain Ray. Needs root: it runs in a network namespace with no route out."""
 
 import contextlib
+import logging
 import os
 import sys
 import time
@@ -31,6 +32,11 @@ def ours_empty_on_ray():
 def training(config):
     """The `train` job's own function, with nothing of our worker around it."""
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
+    import torch.distributed as dist
+
+    if dist.is_initialized():  # In a reused actor. DeepSpeed cannot take a second process group, so the first is kept.
+        dist.init_process_group = lambda *_, **__: None
+    dist.destroy_process_group = lambda: None
     from sweeplab.jobs.train import train
     from sweeplab.sweep.context import Attempt, Context
     from sweeplab.sweep.folder import Folder
@@ -54,6 +60,8 @@ def by_tune(function, count, reuse):
     ended = []
     with plain_ray():
         from ray import tune
+
+        logging.getLogger("ray.tune").setLevel(logging.ERROR)
 
         class Clock(tune.Callback):
             def on_trial_complete(self, *_, **__):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from sweeplab.analysis.spikes import DETECTORS, SIGNALS, count_spikes, mark_spikes
+from sweeplab.analysis.spikes import DETECTORS, SIGNALS, count_spikes, mark_signals
 
 MOMENT = "moment_ratio_8"
 BOUNDS = ("lower", "upper", "margin")
@@ -64,7 +64,7 @@ def _outline(values: pl.DataFrame, signal: str, stretch: int) -> pl.DataFrame:
 def read_runs(steps: pl.DataFrame, window: int, stretch: int) -> Runs:
     """`steps` has trial_id, step and any of COLUMNS. An outline has a point for every `stretch` rows."""
     steps = steps.with_columns(pl.col("step").cast(pl.Float64))
-    marks = {signal: mark_spikes(steps, signal, window) for signal in SIGNALS if signal in steps}
+    marks = mark_signals(steps, window)
     outlines = [_outline(marked, signal, stretch) for signal, marked in marks.items()]
     if MOMENT in steps:
         moments = steps.select("trial_id", "step", value=pl.col(MOMENT).cast(pl.Float64)).filter(

@@ -4,6 +4,8 @@ The detector `sigma` uses the mean and the standard deviation. A large spike inf
 later ones; `mad` uses the median and the median absolute deviation, which it does not.
 """
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import polars as pl
 from numpy.lib.stride_tricks import sliding_window_view
@@ -16,7 +18,7 @@ DETECTORS = ("sigma", "mad")
 DEVIATIONS = 7
 MAD_TO_SIGMA = 1.482602218505602  # For Gaussian noise.
 ROUNDING = 1e-9  # Relative. A constant signal has no spread, and must not spike on rounding error.
-VALUES_AT_ONCE = 2**18
+VALUES_AT_ONCE = 2**16
 
 
 def choose_window(steps: int) -> int:
@@ -24,23 +26,29 @@ def choose_window(steps: int) -> int:
     return min(max(steps // 12, 20), 1000)
 
 
-def _sorted_median(rows: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Of each row. NumPy's vectorised sort is faster than the partition that np.median uses."""
-    rows.sort(axis=1)
-    return (rows[:, (rows.shape[1] - 1) // 2] + rows[:, rows.shape[1] // 2]) / 2
+def _median_and_mad(windows: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Of each row, by one sort. NumPy's is vectorised, and faster than the partition that np.median uses."""
+    windows.sort(axis=1)
+    width = windows.shape[1]
+    middle = sorted({(width - 1) // 2, width // 2})
+    windows -= (median := windows[:, middle].mean(1))[:, None]
+    # The k + 1 values nearest the median lie side by side, so the k-th distance is at one end of such a stretch.
+    distances = [np.maximum(-windows[:, : width - k], windows[:, k:]).min(1) for k in middle]
+    return np.stack([median, np.mean(distances, axis=0)])
 
 
-def _median_and_mad(values: pl.Series, position: pl.Series, window: int) -> tuple[pl.Series, pl.Series]:
-    """Of the window before each eligible step, refreshed every tenth of a window."""
-    eligible = position.to_numpy().astype(np.int64) - window
-    ends = np.flatnonzero((eligible >= 0) & (eligible % max(1, window // 10) == 0))
-    median, mad = np.full(len(values), np.nan), np.full(len(values), np.nan)
-    array, block = values.to_numpy(), max(1, VALUES_AT_ONCE // window)
-    for some in (ends[start : start + block] for start in range(0, len(ends), block)):
-        windows = sliding_window_view(array, window)[some - window]
-        median[some] = _sorted_median(windows)
-        mad[some] = _sorted_median(np.abs(windows - median[some, None]))
-    return pl.Series(median, nan_to_null=True).forward_fill(), pl.Series(mad, nan_to_null=True).forward_fill()
+def _robust(values: pl.Series, position: pl.Series, window: int) -> tuple[pl.Series, pl.Series]:
+    """The median and MAD of the window before each eligible step, refreshed every tenth of a window."""
+    refreshed = position.to_frame().select((pl.first() >= window) & ((pl.first() - window) % max(1, window // 10) == 0))
+    ends, array, block = (
+        refreshed.to_series().arg_true().to_numpy(),
+        values.to_numpy(),
+        max(1, VALUES_AT_ONCE // window),
+    )
+    blocks = (sliding_window_view(array, window)[ends[at : at + block] - window] for at in range(0, len(ends), block))
+    median, mad = np.hstack([np.full((2, 1), np.nan), *map(_median_and_mad, blocks)])
+    latest = refreshed.to_series().cum_sum()
+    return pl.Series(median).gather(latest), pl.Series(mad).gather(latest)
 
 
 def mark_spikes(steps: pl.DataFrame, signal: str, window: int) -> pl.DataFrame:
@@ -50,13 +58,14 @@ def mark_spikes(steps: pl.DataFrame, signal: str, window: int) -> pl.DataFrame:
         steps.select("trial_id", "step", value=pl.col(signal).cast(pl.Float64))
         .filter(value.is_finite())
         .sort("trial_id", "step")
+        .with_columns(run=pl.col("trial_id").rle_id().set_sorted())
         .with_columns(
-            position=pl.int_range(pl.len()).over("trial_id"),
-            mean=value.rolling_mean(window).shift().over("trial_id"),
-            deviation=value.rolling_std(window).shift().over("trial_id"),
+            position=pl.int_range(pl.len()).over("run"),
+            mean=value.rolling_mean(window).shift().over("run"),
+            deviation=value.rolling_std(window).shift().over("run"),
         )
     )
-    median, mad = _median_and_mad(frame["value"], frame["position"], window)
+    median, mad = _robust(frame["value"], frame["position"], window)
 
     def is_spike(centre: pl.Expr, spread: pl.Expr) -> pl.Expr:
         distance = (value - centre).abs()
@@ -69,8 +78,15 @@ def mark_spikes(steps: pl.DataFrame, signal: str, window: int) -> pl.DataFrame:
     )
 
 
+def mark_signals(steps: pl.DataFrame, window: int) -> dict[str, pl.DataFrame]:
+    """`mark_spikes` for each signal that there is."""
+    signals = [signal for signal in SIGNALS if signal in steps]
+    with ThreadPoolExecutor() as threads:
+        return dict(zip(signals, threads.map(lambda signal: mark_spikes(steps, signal, window), signals), strict=True))
+
+
 def count_spikes(trials: pl.Series, marks: dict[str, pl.DataFrame], window: int) -> pl.DataFrame:
-    """From the `mark_spikes` of each signal."""
+    """From `mark_signals`."""
     counts = []
     for signal, marked in marks.items():
         found = marked.group_by("trial_id").agg(pl.col(DETECTORS).sum(), eligible_steps=pl.col("sigma").count())
@@ -96,8 +112,7 @@ def spike_rates(steps: pl.DataFrame, window: int) -> pl.DataFrame:
 
     `steps` has the columns trial_id and step, and loss or grad_norm, in any order of rows.
     """
-    marks = {signal: mark_spikes(steps, signal, window) for signal in SIGNALS if signal in steps}
-    return count_spikes(steps["trial_id"].unique(maintain_order=True), marks, window)
+    return count_spikes(steps["trial_id"].unique(maintain_order=True), mark_signals(steps, window), window)
 
 
 def rates_by_setting(rates: pl.DataFrame) -> pl.DataFrame:
