@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS ?= sweeps beside_ray training sketches compression analysis
+BENCHMARKS ?= sweeps beside_ray training sketches compression analysis growth
 
 .PHONY: install demo test lint bench
 

@@ -47,7 +47,7 @@ def squeue(format="%j"):
 class Project:
     def __init__(self, root):
         self.root, self.folder, self.file = root, root / "out", root / "study.toml"
-        self.started = []
+        self.started, self.command = [], COMMAND
 
     def write(self, name, text):
         path = self.root / name
@@ -62,7 +62,7 @@ class Project:
 
     def start(self, *arguments, env=None):
         process = subprocess.Popen(
-            [COMMAND, *map(str, arguments)],
+            [self.command, *map(str, arguments)],
             cwd=self.root,
             env=os.environ | (env or {}),
             stdout=subprocess.PIPE,

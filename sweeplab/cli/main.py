@@ -25,7 +25,6 @@ UNFINISHED, BAD_INPUT = 1, 2
 app = typer.Typer(
     help="Submit a grid to SLURM, resume it, and analyze the results tables.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )

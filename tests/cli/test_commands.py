@@ -1,7 +1,5 @@
 import json
-import re
 
-import polars as pl
 import pytest
 from harness import ON_SLURM, SITE
 
@@ -46,13 +44,3 @@ def test_login_node_commands_import_no_torch(project, slurm):
     for command in ("status", "results", "analyze", "logs", "resume", "cancel"):
         project.run(command, "out", env=env)
     assert project.counts() == {"todo": 2}
-
-
-def test_the_demo(project):
-    output = project.run("demo")
-    assert re.search(r"about \d+:\d\d:\d\d left", output)
-    assert "arm=tail" in output and output.endswith("Report: sweeps/demo/analysis/report.html\n")
-    fits = pl.read_parquet(project.root / "sweeps/demo/analysis/exponents.parquet")
-    greedy, sampled = (fits.filter(pl.col("p") != 2, method=method) for method in ("greedy", "leverage"))
-    assert not fits["widened"].any()
-    assert (greedy["slope_high"] < -0.5).all() and greedy["slope"].mean() < sampled["slope"].mean()

@@ -2,6 +2,9 @@
 
 import json
 import math
+import os
+import subprocess
+import sys
 
 import polars as pl
 import pytest
@@ -245,3 +248,23 @@ def test_bf16_over_nccl(project, sweep):
         torch.testing.assert_close(
             rows_of(on_gpu, "gpu", arm)[:, 0], rows_of(sweep, "one", "plain")[:, 0], atol=0.05, rtol=0
         )
+
+
+WATCHED = """
+import torch
+
+def initialise():
+    raise SystemExit("CUDA was initialised")
+
+torch.cuda.is_available, torch.cuda.device_count, torch.cuda._lazy_init = lambda: True, lambda: 2, initialise
+import sweeplab.jobs.compressing, sweeplab.jobs.sketching, sweeplab.jobs.train_run, deepspeed
+print(deepspeed.get_accelerator().device_name())
+"""
+
+
+def test_the_template_of_a_gpu_stage_leaves_cuda_alone():
+    """A process that has initialised CUDA cannot be forked. Only the driver's answers are made up here."""
+    output = subprocess.check_output(
+        [sys.executable, "-c", WATCHED], env=os.environ | {"SWEEPLAB_GPUS": "1"}, text=True
+    )
+    assert output.split()[-1] == "cuda"

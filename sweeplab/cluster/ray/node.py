@@ -31,6 +31,7 @@ def started(home: Path, address: str, amounts: Amounts, head: str | None) -> Ite
         node_ip_address=address,
         num_cpus=int(amounts["CPU"]),
         num_gpus=int(amounts.get("GPU", 0)),
+        resources={"TPU": 0},  # If Ray found one, it would ask a cloud's metadata address about it.
         memory=amounts.get("memory") or None,
         object_store_memory=OBJECT_STORE_BYTES,
         temp_dir=str(home),
