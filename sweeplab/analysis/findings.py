@@ -195,12 +195,9 @@ def _means(study: Study, stage: str) -> Section:
     )
 
     def describe(row: Row) -> tuple[str, str]:
-        mean = (
-            "no finite value"
-            if row["mean"] is None
-            else f"{_estimate(row, 'mean', '.4g')} over {_count(row['seeds'], 'seed')}"
-        )
-        return row["setting"], mean + f"; {row['broken']} missing or not finite" * bool(row["broken"])
+        mean = "" if row["mean"] is None else f"{_estimate(row, 'mean', '.4g')} over {_count(row['seeds'], 'seed')}"
+        left_out = {"missing or not finite": row["broken"], "stopped early": row["stopped"]}
+        return row["setting"], _joined(mean, *(f"{count} {why}" for why, count in left_out.items() if count))
 
     notes = [] if best.height else ["To name the best setting, give --minimize or --maximize and a column."]
     return Section(f"the mean of {shown['metric'][0]}", _lines(shown, describe), notes)

@@ -16,16 +16,8 @@ from sweeplab.sweep.export import export
 
 TABLES = (
     *("verdicts", "comparisons", "spikes", "spike_rates", "spike_steps", "runs", "learning_rates"),
-    *(
-        "exponents",
-        "exponent_points",
-        "compression",
-        "generalization",
-        "generalization_trials",
-        "best",
-        "means",
-        "cost",
-    ),
+    *("exponents", "exponent_points", "compression", "generalization", "generalization_trials"),
+    *("best", "means", "cost"),
 )
 NOTHING = "There is nothing to analyze yet: no trial has finished."
 IMAGE_BYTES = 4_000_000  # In the page. Any figure beyond that is only a file beside it.

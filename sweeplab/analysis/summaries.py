@@ -31,26 +31,30 @@ def goal_of(metrics: list[str]) -> Goal | None:
 def metric_means(rows: pl.DataFrame, metrics: list[str]) -> pl.DataFrame:
     """A row for each setting and metric. A trial's own rows are averaged first, so that the seed is the unit.
 
-    `broken` counts trials whose value is missing or not finite, which the mean leaves out.
+    The mean leaves out trials that were `stopped` early, and `broken` ones, whose value is missing or not finite.
     """
-    long = rows.select("trial_id", "setting", pl.struct(pl.col(metrics).cast(pl.Float64)).alias("all"))
+    stopped = pl.col("trial_stopped_step").is_not_null() if "trial_stopped_step" in rows else pl.lit(False)
+    long = rows.select(
+        "trial_id", "setting", stopped.alias("stopped"), pl.struct(pl.col(metrics).cast(pl.Float64)).alias("all")
+    )
     parts = [
-        long.select("trial_id", "setting", metric=pl.lit(name), mean=pl.col("all").struct[index])
+        long.select("trial_id", "setting", "stopped", metric=pl.lit(name), mean=pl.col("all").struct[index])
         for index, name in enumerate(metrics)
     ]
-    trials = pl.concat(parts).group_by("trial_id", "setting", "metric", maintain_order=True).mean()
+    trials = pl.concat(parts).group_by("trial_id", "setting", "stopped", "metric", maintain_order=True).mean()
     finite = trials.with_columns(pl.when(pl.col("mean").is_finite()).then("mean"))
-    return means(finite, ["setting", "metric"], "mean", pl.col("mean").null_count().alias("broken"))
+    broken = (pl.col("mean").is_null() & ~pl.col("stopped")).sum().alias("broken")
+    return means(finite, ["setting", "metric"], "mean", broken, pl.col("stopped").sum())
 
 
 def best_setting(rows: pl.DataFrame, summary: pl.DataFrame, varied: list[str], goal: Goal) -> pl.DataFrame:
-    """At most one row. A setting with a broken or diverged trial is never the best.
+    """At most one row. A setting with a broken, stopped or diverged trial is never the best.
 
     `edges` are the parameters at whose lowest or highest value it lies, and `rivals` the number of other settings
     whose intervals overlap its own.
     """
     diverged = rows.filter("diverged")["setting"] if rows.schema.get("diverged") == pl.Boolean else rows["setting"][:0]
-    sound = summary.filter(~pl.col("setting").is_in(diverged.implode()), metric=goal.metric, broken=0)
+    sound = summary.filter(~pl.col("setting").is_in(diverged.implode()), metric=goal.metric, broken=0, stopped=0)
     if rows["setting"].n_unique() < 2 or not sound.height:
         return pl.DataFrame()
     best = sound.sort("mean", descending=goal.maximize, maintain_order=True).head(1)
@@ -65,7 +69,7 @@ def best_setting(rows: pl.DataFrame, summary: pl.DataFrame, varied: list[str], g
     low, high = (pl.coalesce(f"mean_{end}", "mean") for end in ("low", "high"))
     ends = best.select(low.alias("low"), high.alias("high")).row(0)
     rivals = sound.filter(low <= ends[1], high >= ends[0]).height - 1
-    return best.drop("broken").with_columns(
+    return best.drop("broken", "stopped").with_columns(
         maximize=goal.maximize, edges=pl.lit(edges, pl.List(pl.String)), rivals=rivals
     )
 

@@ -43,7 +43,7 @@ def _stage_cost(plan: Plan, name: str) -> StageCost:
     node_hours = each and work.count * each * resources.nodes / 3600
     cpu_hours = node_hours and node_hours * resources.cpus_per_node
     gpu_hours = resources.gpus and node_hours and node_hours * resources.gpus_for(work.slots) / work.slots
-    jobs = 0 if work.bundles else work.workers
+    jobs = 1 if plan.submission.allocation else work.workers
     return StageCost(*known, work.count, jobs, work.at_once, cpu_hours, gpu_hours, source)
 
 

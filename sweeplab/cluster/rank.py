@@ -83,16 +83,18 @@ class _Rank:
         self._directory = str(setup.directory if setup.directory.is_dir() else setup.root)
         self._batch, self._rung = "", 0
         self._context: Context
-        self._listening = self._stop = False
+        self._listening = self._stop = self._gave_up = False
 
     def _report(self, event: Event, **details: Any) -> None:
+        if self._gave_up:  # The job is on its way out, and what the worker sends now is for the next trial.
+            raise StoppedEarly
         self._connection.send(Report(self._batch, self._setup.rank, event, **details))
 
     def stop_requested(self) -> bool:
         if not self._listening:
             self._listening = True
             self._report(Event.LISTENING)
-        if self._connection.poll():
+        if not self._gave_up and self._connection.poll():
             self._stop |= self._connection.recv() is Order.STOP
         return self._stop
 
@@ -117,6 +119,7 @@ class _Rank:
                 if outcome := self._context.conclude(to_rows(None)):
                     outcome.stopped_step = int(step)
                 self._report(Event.GAVE_UP, outcome=outcome)
+                self._gave_up = True
                 raise StoppedEarly
 
     def _verified(self, written: Path) -> str:
@@ -144,12 +147,10 @@ class _Rank:
         return context.conclude(to_rows(returned if setup.rank == 0 else None))
 
     def _run(self, attempt: Attempt) -> Report:
-        self._listening, self._rung = False, 0
+        self._listening, self._gave_up, self._rung = False, False, 0
         try:
             os.write(1, logs.header(attempt.trial, attempt.name, self._setup.rank))
             report = Report(self._batch, self._setup.rank, Event.RETURNED, self._call(attempt))
-        except StoppedEarly:
-            report = Report(self._batch, self._setup.rank, Event.RETURNED)  # The worker no longer listens for it.
         except BaseException as error:  # sys.exit too: a trial that exits has no result.
             frames = error.__traceback__
             while frames and frames.tb_frame.f_globals is globals():
@@ -157,6 +158,9 @@ class _Rank:
             text = "".join(traceback.format_exception(type(error), error, frames))
             exhausted = "memory" if isinstance(error, MemoryError) else None
             report = Report(self._batch, self._setup.rank, Event.FAILED, error=(text, exhausted))
+        if self._gave_up:  # The worker has its outcome already, however the job went on from there.
+            print("ASHA stopped this trial.")
+            report = Report(self._batch, self._setup.rank, Event.RETURNED)
         with contextlib.suppress(OSError, ValueError):  # A full disk, or a stream that the job closed.
             sys.stdout.flush()
             sys.stderr.write(report.error[0])

@@ -68,9 +68,8 @@ def run(settings: Compression, context: Context) -> dict[str, Any] | None:
     with joined(context.rank, context.world_size) as device:
 
         def quality(model: nn.Module) -> dict[str, float]:
-            return outcomes.quality(lambda inputs: logits_of(model(inputs.to(device))), splits.valid, data.valid_size)[
-                0
-            ]
+            figures, _ = outcomes.quality(lambda x: logits_of(model(x.to(device))), splits.valid, data.valid_size)
+            return figures
 
         model = copy.deepcopy(dense.to(device))
         batches = list(trained.input_batches(splits.train, settings.calibration, device))

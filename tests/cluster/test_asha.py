@@ -16,10 +16,12 @@ CODE = """
         for step in range(1, 41):
             while level == 2 and Path("hold").exists():
                 time.sleep(0.02)
-            context.log(step=step, loss=level + 1 / step)
-            if step % 10 == 0:
-                with context.checkpoint():
-                    pass
+            try:
+                context.log(step=step, loss=level + 1 / step)
+            finally:
+                if step % 5 == 0:
+                    with context.checkpoint():
+                        pass
         return {"valid_loss": level}
 """
 STAGE = '[stages.a]\njob = "jobs:descend"\ngrid.level = {}\n'
@@ -56,6 +58,7 @@ def test_stopped_trials_are_kept_out_of_spike_rates_and_arms_are_not_compared(pr
     study, whole = study_sweep(sweep.folder), sweep.results().filter(col("trial_stopped_step").is_null())
     assert whole.height == 2 and set(study.tables["spikes"]["trial_id"]) == set(whole["trial_id"])
     assert "verdicts" not in study.tables and study.tables["cost"]["trials"].item() == 4
+    assert study.tables["means"]["stopped", "broken"].rows() == [(0, 0), (0, 0), (1, 0), (1, 0)]
     assert "ASHA stopped 2 of the 4" in study.caveats[0] and "are not compared" in study.caveats[-1]
 
 
