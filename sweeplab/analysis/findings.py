@@ -46,9 +46,8 @@ def _verdict_line(row: Row) -> tuple[str, str]:
     parts = []
     if row["ratio"] is not None:
         p = "" if row["p_corrected"] is None else f", corrected p = {row['p_corrected']:.2g}"
-        parts.append(
-            f"Spikes: {_estimate(row, 'ratio', '.2f')} times the baseline's over {_count(row['pairs'], 'pair')}{p}."
-        )
+        ratio = _estimate(row, "ratio", ".2f") + " [too few spikes for an interval]" * (row["ratio_high"] is None)
+        parts.append(f"Spikes: {ratio} times the baseline's over {_count(row['pairs'], 'pair')}{p}.")
     elif row["rate"] is not None:
         parts.append(f"Spikes: {1000 * row['rate']:.1f} per 1,000 steps against none.")
     parts.append(f"Diverged: {row['diverged']} against {row['diverged_baseline']} of {row['seeds']}.")
@@ -60,7 +59,8 @@ def _verdict_line(row: Row) -> tuple[str, str]:
         if row[name] is not None:
             parts.append(f"{words}: {row[name]:{style}} against {row[name + '_baseline']:{style}}.")
     for bound in ("lower", "upper", "margin"):
-        if any(rates := [row[f"{bound}_violation_rate{side}"] for side in ("", "_baseline")]):
+        rates = [row[f"{bound}_violation_rate{side}"] for side in ("", "_baseline")]
+        if None not in rates and max(rates) > 0.005:
             parts.append(
                 f"Steps past the {bound}{' bound' * (bound != 'margin')}: {rates[0]:.0%} against {rates[1]:.0%}."
             )

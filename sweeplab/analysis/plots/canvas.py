@@ -71,7 +71,7 @@ def as_file(figure: Figure, kind: str) -> bytes:
         figure.savefig(
             file,
             format=kind,
-            dpi=100 if kind == "svg" else 300,
+            dpi=100 if kind == "svg" else 200,
             metadata={"Date" if kind == "svg" else "CreationDate": None},
         )
     figure.set_layout_engine("none")  # The layout is settled, and is half of the work.

@@ -15,6 +15,7 @@ from sweeplab.analysis.spikes import SIGNALS
 
 MOST_SETTINGS = 40
 DEFAULT_MARGIN = 0.05
+LINEAR_RATES = 30  # Per 1,000 steps. Beyond it the axis is logarithmic.
 
 
 def spike_rates(rates: pl.DataFrame, trials: pl.DataFrame) -> Plot:
@@ -35,7 +36,11 @@ def spike_rates(rates: pl.DataFrame, trials: pl.DataFrame) -> Plot:
         means = means.drop_nulls("rate_high")
         axes.hlines(means["place"], 1000 * means["rate_low"], 1000 * means["rate_high"], "k")
         right = max(1, axes.get_xlim()[1])
-        axes.set(title=f"{signal}, {detector}", xlabel="spikes per 1,000 steps", xlim=(-right / 25, right))
+        if right > LINEAR_RATES:  # A few wrecked runs would squash all the others.
+            axes.set_xscale("symlog", linthresh=1)
+            axes.xaxis.set_major_formatter("{x:g}")
+        left = -0.2 if right > LINEAR_RATES else -right / 25
+        axes.set(title=f"{signal}, {detector}", xlabel="spikes per 1,000 steps", xlim=(left, right))
     row_of_axes[0].set_yticks(range(len(shown)), map(shortened, shown))
     row_of_axes[0].set_ylim(len(shown) - 0.4, -0.6)
     caption = "Black: the mean and its 95% interval. Dots: single seeds. Red crosses: seeds that diverged."
@@ -58,9 +63,9 @@ def _draw_runs(axes: Axes, outlines: pl.DataFrame) -> None:
         np.column_stack([run["step"].to_numpy().repeat(2), run["low", "high"].to_numpy().ravel()])
         for run in outlines.partition_by("trial_id")
     ]
-    axes.add_collection(
-        LineCollection(lines, linewidths=0.5, alpha=max(0.1, max(1, len(lines)) ** -0.4), rasterized=True)
-    )
+    alpha = max(0.1, max(1, len(lines)) ** -0.4)
+    # On the layer of the marks, so that they become one image with it. Each image costs a canvas of the whole figure.
+    axes.add_collection(LineCollection(lines, linewidths=0.5, alpha=alpha, rasterized=True, zorder=2))
     axes.autoscale_view()
 
 
