@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 MOST_CAUSES = 10
 MOST_LINES = 40
+MOST_FINDINGS = 100
 
 
 def _by_stage(columns: Sequence[str], rows: Mapping[str, Sequence[object]]) -> None:
@@ -110,8 +111,8 @@ def findings(study: "Study") -> None:
     for caveat in study.caveats if study.tables else [*study.caveats, NOTHING]:
         print(caveat, end="\n\n")
     for stage, _, section in sections(study):
-        lines = [f"{name}: {text}".replace("\n", "\n    ") for name, text in section.lines[:MOST_LINES]]
-        more = ["and more in the report"] * (len(section.lines) > MOST_LINES)
+        lines = [f"{name}: {text}".replace("\n", "\n    ") for name, text in section.lines[:MOST_FINDINGS]]
+        more = ["and more in the report"] * (len(section.lines) > MOST_FINDINGS)
         print(f"{stage}: " * bool(stage) + section.title, *lines, *more, *section.notes, sep="\n  ", end="\n\n")
     if study.tables:
         print("Figures in brackets are 95% intervals.")
