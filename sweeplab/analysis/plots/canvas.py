@@ -68,11 +68,13 @@ def as_file(figure: Figure, kind: str) -> bytes:
     file = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
+        if layout := figure.get_layout_engine():  # Settled once, here. Left to savefig, it would draw all twice.
+            layout.execute(figure)
+            figure.set_layout_engine(None)
         figure.savefig(
             file,
             format=kind,
             dpi=100 if kind == "svg" else 200,
             metadata={"Date" if kind == "svg" else "CreationDate": None},
         )
-    figure.set_layout_engine("none")  # The layout is settled, and is half of the work.
     return file.getvalue()
