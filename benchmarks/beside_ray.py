@@ -82,6 +82,9 @@ def by_tasks(count):
 
 
 if __name__ == "__main__":
+    if os.geteuid():
+        print("Skipped: the benchmarks beside Ray need root, for their network namespace.")
+        sys.exit()
     if sys.argv[1:] != ["inside"]:
         inside = ["sh", "-c", 'ip link set lo up && exec "$@"', "-", sys.executable, __file__, "inside"]
         os.execvp("unshare", ["unshare", "--net", *inside])
