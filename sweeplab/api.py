@@ -109,12 +109,12 @@ class Sweep:
         from sweeplab.cluster.progress import Display
         from sweeplab.cluster.submitting import publish_submission
 
-        options = request.options
-        backend(options.backend).check_available()
+        options, placing = request.options, backend(request.options.backend)
+        placing.check_available()
         # ":" separates entries of the import path, and SLURM reads "%" and "\" in the paths of its logs.
-        if unusable := re.search(r"[:\n]" if backend(options.backend).FOREGROUND else r"[:\n%\\]", str(self.path)):
+        if unusable := re.search(r"[:\n]" if placing.FOREGROUND else r"[:\n%\\]", str(self.path)):
             raise BadInput(f"{self.path}: workers cannot use a path with {unusable[0]!r} in it. Choose another --dir.")
-        watcher, placing, next_tick = Watcher(self.folder), backend(options.backend), 0.0
+        watcher, next_tick = Watcher(self.folder), 0.0
 
         def tick() -> None:
             nonlocal next_tick

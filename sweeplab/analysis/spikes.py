@@ -39,15 +39,11 @@ def _median_and_mad(windows: NDArray[np.float64]) -> NDArray[np.float64]:
 
 def _robust(values: pl.Series, position: pl.Series, window: int) -> tuple[pl.Series, pl.Series]:
     """The median and MAD of the window before each eligible step, refreshed every tenth of a window."""
-    refreshed = position.to_frame().select((pl.first() >= window) & ((pl.first() - window) % max(1, window // 10) == 0))
-    ends, array, block = (
-        refreshed.to_series().arg_true().to_numpy(),
-        values.to_numpy(),
-        max(1, VALUES_AT_ONCE // window),
-    )
+    refreshed = (position >= window) & ((position - window) % max(1, window // 10) == 0)
+    ends, array, block = refreshed.arg_true().to_numpy(), values.to_numpy(), max(1, VALUES_AT_ONCE // window)
     blocks = (sliding_window_view(array, window)[ends[at : at + block] - window] for at in range(0, len(ends), block))
     median, mad = np.hstack([np.full((2, 1), np.nan), *map(_median_and_mad, blocks)])
-    latest = refreshed.to_series().cum_sum()
+    latest = refreshed.cum_sum()
     return pl.Series(median).gather(latest), pl.Series(mad).gather(latest)
 
 

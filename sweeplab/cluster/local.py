@@ -14,7 +14,7 @@ from sweeplab.cluster.demand import Demand, Layout, Say
 from sweeplab.cluster.placement import Placement, visible_gpus
 from sweeplab.cluster.signals import StopFlag, when_input_ends
 from sweeplab.sweep.errors import BadInput
-from sweeplab.sweep.folder import CANCELLED, DISK_FULL, LAUNCHED, Folder
+from sweeplab.sweep.folder import LAUNCHED, Folder
 from sweeplab.sweep.settings import megabytes
 from sweeplab.sweep.submission import Options, Submission, Work
 from sweeplab.sweep.survey import LiveWorker
@@ -60,7 +60,7 @@ def scripts(folder: Folder, submission: Submission) -> dict[str, str]:
 
 def launch(folder: Folder, submission: Submission, tick: Callable[[], object]) -> None:
     for stage in submission.work:
-        if not any(folder.marked(submission.number, marker) for marker in (CANCELLED, DISK_FULL)):
+        if not folder.called_off(submission.number):
             attached.run(folder, submission, stage, __name__, tick)
 
 

@@ -111,6 +111,10 @@ class Folder:
     def marked(self, number: int, marker: str) -> bool:
         return (self.of_submission(number) / marker).exists()
 
+    def called_off(self, number: int) -> bool:
+        """Whether a submission should start no more workers."""
+        return self.marked(number, CANCELLED) or self.marked(number, DISK_FULL)
+
     def mark_progress(self, number: int, stage: str, worker: int, restarts: int) -> None:
         """This run of a worker has left a result or a checkpoint."""
         self.mark(number, f"progress/{stage}/{worker}/{restarts}")

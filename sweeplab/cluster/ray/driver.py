@@ -7,7 +7,6 @@ import logging
 import os
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import pyarrow.fs
@@ -19,7 +18,7 @@ from sweeplab.cluster.invitations import JOIN_SECONDS
 from sweeplab.cluster.ray import SCRATCH, actor
 from sweeplab.cluster.ray.bundles import Amounts, capacity
 from sweeplab.cluster.signals import ignore_stop_signals, when_input_ends
-from sweeplab.sweep.folder import CANCELLED, DISK_FULL, Folder
+from sweeplab.sweep.folder import Folder
 from sweeplab.sweep.logs import worker_log
 from sweeplab.sweep.submission import Submission
 
@@ -31,25 +30,21 @@ def _nodes() -> list[Amounts]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def _is_over(root: Path, number: int) -> bool:
-    return any(Folder(root).marked(number, marker) for marker in (CANCELLED, DISK_FULL))
-
-
 class _Watch(tune.Callback, tune.Stopper):
     """Ends an experiment whose remaining workers should not start, or could never be placed."""
 
-    def __init__(self, root: Path, number: int, stage: str, bundles: list[Amounts]) -> None:
-        self._root, self._number, self._stage, self._bundles = root, number, stage, bundles
+    def __init__(self, folder: Folder, number: int, stage: str, bundles: list[Amounts]) -> None:
+        self._folder, self._number, self._stage, self._bundles = folder, number, stage, bundles
         self._hopeless, self._next_look = False, 0.0
 
     def on_step_begin(self, iteration: int, trials: list[Trial], **_: Any) -> None:
         if time.monotonic() < self._next_look or any(trial.status == Trial.RUNNING for trial in trials):
             return
-        self._next_look, self._hopeless = time.monotonic() + LOOKING_SECONDS, _is_over(self._root, self._number)
+        self._next_look, self._hopeless = time.monotonic() + LOOKING_SECONDS, self._folder.called_off(self._number)
         if not self._hopeless and not capacity(self._bundles, _nodes()):
             self._hopeless = True
             note = f"Ray has lost nodes, and a trial of {self._stage} does not fit on the rest."
-            Folder(self._root).add_note(self._number, note)
+            self._folder.add_note(self._number, note)
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         return False
@@ -68,7 +63,7 @@ def _run_stage(folder: Folder, submission: Submission, stage: str, restarts: int
         "restarts": restarts,
         "worker": tune.grid_search(range(work.workers)),
     }
-    watch, scratch = _Watch(folder.root, number, stage, work.bundles), folder.of_submission(number) / SCRATCH
+    watch, scratch = _Watch(folder, number, stage, work.bundles), folder.of_submission(number) / SCRATCH
     run = tune.RunConfig(
         name=f"{restarts}-{stage}",
         storage_path=str(scratch),  # Tune wants a folder that all nodes see.
@@ -84,19 +79,19 @@ def _run_stage(folder: Folder, submission: Submission, stage: str, restarts: int
         folder.add_note(number, f"{lost} of the workers of {stage} were lost {RESTARTS + 1} times, and given up.")
 
 
-def drive(root: Path, number: int, address: str, nodes: int, restarts: int) -> None:
+def drive(folder: Folder, number: int, address: str, nodes: int, restarts: int) -> None:
     ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     ray.cloudpickle.register_pickle_by_value(actor)
     deadline = time.monotonic() + JOIN_SECONDS
-    while len(ray.nodes()) < nodes and time.monotonic() < deadline and not _is_over(root, number):
+    while len(ray.nodes()) < nodes and time.monotonic() < deadline and not folder.called_off(number):
         time.sleep(0.1)
-    for stage in (submission := Folder(root).submission(number)).work:
-        if not _is_over(root, number):
-            _run_stage(Folder(root), submission, stage, restarts)
+    for stage in (submission := folder.submission(number)).work:
+        if not folder.called_off(number):
+            _run_stage(folder, submission, stage, restarts)
 
 
 if __name__ == "__main__":
     ignore_stop_signals()
     when_input_ends(lambda: os._exit(0))  # Ray then ends the actors, and that stops their workers.
-    drive(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3], *map(int, sys.argv[4:]))
+    drive(Folder(sys.argv[1]), int(sys.argv[2]), sys.argv[3], *map(int, sys.argv[4:]))
     os._exit(0)
